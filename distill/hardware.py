@@ -1,0 +1,34 @@
+"""What this machine computes on, and in which dtype."""
+
+import os
+import platform
+
+import torch
+
+
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def compute_dtype(name: str, on: torch.device) -> torch.dtype:
+    """`auto` is bfloat16 only where it is native: emulated, it is about ten times slower than float32."""
+    if name != "auto":
+        return getattr(torch, name)
+    if on.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def memory(on: torch.device) -> int:
+    """Total bytes, not free ones: sizes derived from it must be the same when a run resumes."""
+    if on.type == "cuda":
+        return torch.cuda.get_device_properties(on).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def describe(on: torch.device) -> str:
+    if on.type == "cuda":
+        return torch.cuda.get_device_name(on)
+    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"

@@ -1,0 +1,76 @@
+"""The one sampler, for generation, objectives, drafting and verification alike."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+NUCLEUS_GUESS = 256  # top-p looks at this many tokens first, and sorts the vocabulary only if they are too few
+CPU_ROWS = 8  # rows sampled at once on a CPU, so that they stay in its cache
+
+
+class Chance:
+    """Every random choice that decoding makes. Tests swap in a source that enumerates all outcomes."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def coin(self, probability: Tensor) -> Tensor:
+        return self._uniform(probability) < probability
+
+    def draw(self, weights: Tensor) -> Tensor:
+        """[..., V] weights, which need not sum to 1 → [...] indices."""
+        if weights.is_cuda:
+            return torch.multinomial(weights.flatten(0, -2), 1, generator=self.generator).view(weights.shape[:-1])
+        # Inverting the distribution function is 40 times faster than `multinomial` on a CPU.
+        cumulative = weights.cumsum(-1)
+        total = cumulative[..., -1:]
+        return torch.searchsorted(cumulative, (1 - self._uniform(total)) * total).squeeze(-1)
+
+    def _uniform(self, like: Tensor) -> Tensor:
+        return torch.rand(like.shape, generator=self.generator, device=like.device)
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """Applies its settings in transformers' order: penalty, temperature, top-k, top-p, min-p."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    def penalise(self, logits: Tensor, seen: Tensor) -> Tensor:
+        """`seen` [..., V] marks the tokens that precede each row."""
+        logits, penalty = logits.float(), self.repetition_penalty
+        return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+
+    def probs(self, logits: Tensor) -> Tensor:
+        """[..., V] logits → float32 probabilities."""
+        if self.temperature == 0:
+            return torch.zeros_like(logits, dtype=torch.float32).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
+        p = (logits.float() / self.temperature).softmax(-1)
+        if 0 < self.top_k < p.shape[-1]:
+            p = _keep_from(p, p.topk(self.top_k).values[..., -1:])
+        if self.top_p < 1:
+            top = p.topk(min(p.shape[-1], self.top_k or NUCLEUS_GUESS)).values
+            if not self.top_k and (top.sum(-1) < self.top_p).any():
+                top = p.sort(descending=True).values
+            last = (top.cumsum(-1)[..., :-1] < self.top_p).sum(-1, keepdim=True)
+            p = _keep_from(p, top.gather(-1, last))
+        if self.min_p > 0:
+            p = _keep_from(p, self.min_p * p.amax(-1, keepdim=True))
+        return p
+
+    def sample(self, logits: Tensor, chance: Chance) -> Tensor:
+        if self.temperature == 0:
+            return logits.argmax(-1)
+        rows = logits.flatten(0, -2)
+        chunks = rows.split(len(rows) if rows.is_cuda else CPU_ROWS)
+        return torch.cat([chance.draw(self.probs(chunk)) for chunk in chunks]).view(logits.shape[:-1])
+
+
+def _keep_from(p: Tensor, cutoff: Tensor) -> Tensor:
+    p = p * (p >= cutoff)
+    return p / p.sum(-1, keepdim=True)

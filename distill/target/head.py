@@ -1,0 +1,76 @@
+"""The function from a final hidden state to logits."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from distill.target.linear import FrozenLinear
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    """A frozen output layer: `softcap · tanh(scale · (state @ weight.T + bias) / softcap)`."""
+
+    weight: Tensor  # [V, H]
+    bias: Tensor | None = None  # [V]
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def __call__(self, state: Tensor) -> Tensor:
+        """[..., H] → [..., V], differentiable in `state`."""
+        if state.requires_grad:
+            logits = nn.functional.linear(state.to(self.weight.dtype), self.weight, self.bias)
+        else:
+            logits = self._linear(state)
+        if self.scale != 1:
+            logits = logits * self.scale
+        return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    @cached_property
+    def _linear(self) -> FrozenLinear:
+        return FrozenLinear(self.weight, self.bias)
+
+    def plain(self) -> "Head":
+        """The weight alone."""
+        return self if self.bias is None and self.scale == 1 and self.softcap is None else Head(self.weight)
+
+    def select(self, rows: Tensor) -> "Head":
+        return replace(self, weight=self.weight[rows], bias=None if self.bias is None else self.bias[rows])
+
+    def to(self, dtype: torch.dtype) -> "Head":
+        if dtype == self.weight.dtype:
+            return self
+        return replace(self, weight=self.weight.to(dtype), bias=None if self.bias is None else self.bias.to(dtype))
+
+
+@torch.no_grad()
+def find_head(model: Any) -> Head:
+    """Measures what the model does after its output layer, by feeding it one tiny and one huge logit.
+
+    Architectures name their scale and softcap in a dozen ways; their effect is always the same.
+    """
+    layer = model.get_output_embeddings()
+    tiny, huge = 2.0**-12, 2.0**24
+
+    def inject(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        probe = torch.full_like(output, tiny, dtype=torch.float64)
+        probe[:, -1] = huge
+        return probe
+
+    with layer.register_forward_hook(inject):
+        logits = model(torch.zeros(1, 2, dtype=torch.long, device=layer.weight.device), use_cache=False).logits
+    scale, top = float(logits[0, 0].max()) / tiny, float(logits[0, -1].max())
+    width = logits.shape[-1]  # some models cut padding off their logits
+    bias = getattr(layer, "bias", None)
+    return Head(
+        layer.weight.detach()[:width],
+        None if bias is None else bias.detach()[:width],
+        float(f"{scale:.7g}"),
+        top if top < scale * huge / 2 else None,
+    )
