@@ -1,0 +1,54 @@
+"""Verification rules. Under each, the output is distributed exactly as the target's own.
+
+A rule takes the target's logits [B, K + 1, V] after the anchor and after each drafted token. It returns how many
+drafted tokens each row keeps [B], and the token that follows them [B].
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from distill.drafters.session import Draft
+from distill.sampling import Chance, Sampler
+
+
+def verify(logits: Tensor, draft: Draft, sampler: Sampler, chance: Chance, rule: str) -> tuple[Tensor, Tensor]:
+    real = torch.arange(draft.tokens.shape[1], device=logits.device) < draft.counts[:, None]  # [B, K]
+    if draft.q is None:
+        # The token-wise rule for a one-hot q: sample the target, and keep the draft for as long as it agrees.
+        sampled = sampler.sample(logits, chance)
+        kept = _leading(real & (sampled[:, :-1] == draft.tokens))
+        return kept, _at(sampled, kept)
+    p = sampler.probs(logits)
+    x = draft.tokens[..., None]
+    ratio = torch.where(real, (p[:, :-1].gather(2, x) / draft.q.gather(2, x)).squeeze(2), 0)
+    q = pad(draft.q * real[..., None], (0, 0, 0, 1))  # where nothing was drafted q is 0, so the residual is p
+    kept, residual = {"token": _token_wise, "block": _block}[rule](p, q, ratio, chance)
+    # Only rounding can reject a token and leave no residual.
+    return kept, chance.draw(torch.where(residual.sum(-1, keepdim=True) > 0, residual, _at(p, kept)))
+
+
+def _token_wise(p: Tensor, q: Tensor, ratio: Tensor, chance: Chance) -> tuple[Tensor, Tensor]:
+    """Leviathan et al., arXiv 2211.17192."""
+    kept = _leading(chance.coin(ratio.clamp(max=1)))
+    return kept, (_at(p, kept) - _at(q, kept)).relu()
+
+
+def _block(p: Tensor, q: Tensor, ratio: Tensor, chance: Chance) -> tuple[Tensor, Tensor]:
+    """Sun et al., arXiv 2403.10444."""
+    w = ratio.new_ones(p.shape[:2])  # [B, K + 1]
+    for i in range(ratio.shape[1]):
+        w[:, i + 1] = (w[:, i] * ratio[:, i]).clamp(max=1)
+    residual = (w[..., None] * p - q).relu()
+    z = residual.sum(-1)
+    h = z / (z + (1 - w)).clamp(min=1e-30)
+    kept = (chance.coin(h[:, 1:]) * torch.arange(1, h.shape[1], device=h.device)).amax(1)
+    return kept, _at(residual, kept)
+
+
+def _leading(passed: Tensor) -> Tensor:
+    return passed.cumprod(1).sum(1)
+
+
+def _at(values: Tensor, index: Tensor) -> Tensor:
+    return values[torch.arange(len(index), device=index.device), index]

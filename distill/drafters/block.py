@@ -1,0 +1,167 @@
+"""Block drafters: a few layers fill in a whole draft at once, attending to the target's states.
+
+DFlash reads a block of the anchor and mask tokens; each mask predicts the token in its own place. In DSpark every slot
+predicts the next token, a low-rank Markov head adds what the token before it implies, and a confidence head estimates
+how likely the guess is to be accepted.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from distill.drafters.base import Rows, Sample, ahead
+from distill.drafters.copying import start_block, start_markov
+from distill.drafters.layers import KeysValues, Layer, Norm, Shape, TappedDrafter, attend, attend_from_anchors
+from distill.drafters.session import ChainSession, Session
+from distill.settings import DrafterSettings
+from distill.target.cache import SlotCache
+from distill.target.loading import Target
+from distill.target.model import LanguageModel
+
+ROWS_PER_TOKEN = 1.5  # anchors are sampled to give this many training rows for each token
+
+
+@dataclass(frozen=True)
+class Block:
+    """Under the names that checkpoints use."""
+
+    num_hidden_layers: int
+    block_size: int
+    mask_token_id: int
+    is_causal: bool
+    sample_from_anchor: bool = False
+    markov_rank: int = 0
+    enable_confidence_head: bool = False
+
+
+class DFlash(TappedDrafter):
+    family = "dflash"
+    head_passes = False
+    markov: ClassVar[bool] = False
+
+    def __init__(self, target: LanguageModel, shape: Shape, taps: tuple[int, ...], block: Block) -> None:
+        super().__init__(target, shape, taps)
+        self.block, self.idle = block, int(not block.sample_from_anchor)  # slots that predict nothing
+        self.max_depth = block.block_size - self.idle
+        width, size, rank = shape.hidden_size, len(self.head), block.markov_rank
+        self.hidden_norm = Norm(width, shape.rms_norm_eps)
+        self.stack = [Layer(shape, width, normalise=True) for _ in range(block.num_hidden_layers)]
+        self.layers = nn.ModuleList(self.stack)
+        if rank:
+            tables = nn.Embedding(size, rank), nn.Embedding(size, rank)
+            self.markov_head = nn.ModuleDict({"markov_w1": tables[0], "markov_w2": tables[1]})
+            nn.init.zeros_(tables[1].weight)
+        if block.enable_confidence_head:
+            self.confidence_head = nn.ModuleDict({"proj": nn.Linear(width + rank, 1)})
+
+    @classmethod
+    def create(cls, target: Target, settings: DrafterSettings, depth: int, sample: Callable[[], Sample]) -> Self:
+        seen, shape = sample(), Shape.of(target)
+        block = Block(
+            num_hidden_layers=settings.layers or 2,
+            block_size=depth + (not cls.markov),
+            mask_token_id=int(seen.mass[: len(target.tokenizer)].argmin()),  # the token that the target uses least
+            is_causal=settings.causal,
+            sample_from_anchor=cls.markov,
+            markov_rank=min(256, shape.hidden_size // 8 // 8 * 8 or 8) * cls.markov,
+            enable_confidence_head=cls.markov,
+        )
+        drafter = cls(target, shape, cls.choose_taps(target, settings), block).to(target.device)
+        gain = drafter.fit_start(target, seen)
+        if settings.start == "copying":
+            start_block(drafter, drafter.stack, seen, gain)
+            if cls.markov:
+                w1, w2 = drafter.markov_head.parameters()
+                start_markov(drafter, w1, w2, seen)
+        return drafter
+
+    def choose_anchors(self, candidates: Tensor, depth: int, generator: torch.Generator) -> Tensor:
+        count = max(1, round(len(candidates) * ROWS_PER_TOKEN / depth))
+        return candidates[torch.randperm(len(candidates), generator=generator)[:count]]
+
+    def restrict(self, vocabulary: Tensor) -> None:
+        super().restrict(vocabulary)
+        if self.block.markov_rank:
+            kept = self.get_parameter("markov_head.markov_w2.weight").detach()[self.vocabulary]
+            self.markov_head["markov_w2"] = nn.Embedding.from_pretrained(kept, freeze=False)
+
+    def context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
+        """Every layer's keys and values of the target's states."""
+        c = self.hidden_norm(self.fuse(taps))
+        return [layer.self_attn.keys(c, positions) for layer in self.stack]
+
+    def fill(
+        self, anchor: Tensor, position: Tensor, depth: int, attend: Callable[[int, Tensor, KeysValues], Tensor]
+    ) -> Tensor:
+        """[A] anchor tokens at [A] positions → [A, depth, H]. `attend(layer, queries, own keys)` adds the context."""
+        slots = depth + self.idle
+        x = self.embedding[pad(anchor[:, None], (0, slots - 1), value=self.block.mask_token_id)]
+        positions = position[:, None] + torch.arange(slots, device=position.device)
+        for index, layer in enumerate(self.stack):
+            u, attention = layer.input_layernorm(x), layer.self_attn
+            x = layer.finish(x, attend(index, attention.queries(u, positions), attention.keys(u, positions)))
+        return self.norm(x[:, self.idle :])
+
+    def heads(self, z: Tensor, previous: Tensor) -> Rows:
+        """Slot states [..., H] and the tokens [...] that precede their guesses."""
+        rows = Rows(z)
+        if self.block.markov_rank:
+            rows.extra = self.markov_head["markov_w1"](previous)
+            rows.extra_weight = self.get_parameter("markov_head.markov_w2.weight")
+        if self.block.enable_confidence_head:
+            features = z if rows.extra is None else torch.cat([z, rows.extra], -1)
+            rows.confidence = self.confidence_head["proj"](features.detach()).squeeze(-1)
+        return rows
+
+    def rows(self, tokens: Tensor, taps: Tensor, anchors: Tensor, depth: int) -> Rows:
+        context = self.context(taps, torch.arange(tokens.shape[1], device=tokens.device))
+
+        def look(layer: int, q: Tensor, own: KeysValues) -> Tensor:
+            return attend_from_anchors(q, context[layer], own, anchors, self.block.is_causal)
+
+        z = self.fill(tokens[anchors], anchors.nonzero()[:, 1], depth, look)
+        return self.heads(z, ahead(tokens, anchors, range(depth)))
+
+    def session(self, rows: int, slots: int) -> Session:
+        return BlockSession(self, rows, slots)
+
+
+class DSpark(DFlash):
+    family = "dspark"
+    markov = True
+
+
+class BlockSession(ChainSession):
+    def __init__(self, drafter: DFlash, rows: int, slots: int) -> None:
+        super().__init__(drafter.vocabulary, len(drafter.embedding))
+        self.drafter, self.cache = drafter, SlotCache(rows, slots, drafter.embedding.device)
+        self.anchor = torch.zeros_like(self.cache.length)
+
+    def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
+        for layer, (k, v) in enumerate(self.drafter.context(taps, self.cache.open(rows, taps.shape[1]))):
+            self.cache.update(k.transpose(1, 2), v.transpose(1, 2), layer)
+        self.cache.commit(rows, counts)
+        self.anchor[rows] = tokens.gather(1, counts[:, None])[:, 0]
+
+    def first(self, rows: slice, depth: int) -> Tensor:
+        drafter, cache = self.drafter, self.cache
+        positions = cache.open(rows, depth + drafter.idle)
+        visible = cache.mask() if drafter.block.is_causal else cache.mask()[:, :, -1:]
+
+        def look(layer: int, q: Tensor, own: KeysValues) -> Tensor:
+            return attend(q, *cache.update(own[0].transpose(1, 2), own[1].transpose(1, 2), layer), visible)
+
+        self.z = drafter.fill(self.anchor[rows], positions[:, 0], depth, look)
+        self.logits = drafter.head(self.z)  # [B, depth, Vd], in one pass over the head
+        return self.next(rows, self.anchor[rows], -1)
+
+    def next(self, rows: slice, token: Tensor, index: int) -> Tensor:
+        return self.drafter.heads(self.z[:, index + 1], token).add_extra(self.logits[:, index + 1])
+
+    def move(self, source: int, to: int) -> None:
+        self.cache.move(source, to)
+        self.anchor[to] = self.anchor[source]

@@ -1,0 +1,121 @@
+"""A small language model with the target's tokenizer: another model, or the target with most layers pruned."""
+
+import copy
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from distill.drafters.base import Drafter, Rows, Sample, ahead
+from distill.drafters.session import ChainSession, Session
+from distill.errors import DistillError
+from distill.settings import DrafterSettings
+from distill.target.cache import SlotCache
+from distill.target.loading import Target, load_model
+from distill.target.model import LanguageModel
+
+
+class Standalone(Drafter):
+    family = "standalone"
+    depth_decay = 1.0  # a row does not depend on its depth
+    reducible = False
+    writes = True
+    pretrained = True
+
+    def __init__(self, model: Any, target: LanguageModel) -> None:
+        super().__init__()
+        if model.get_input_embeddings().num_embeddings != len(target.head):
+            # Engines want equal widths. Padding rows get the mean of the others, and so next to no probability.
+            real = min(model.get_input_embeddings().num_embeddings, len(target.head))
+            model.resize_token_embeddings(len(target.head), mean_resizing=False)
+            for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+                table.weight.data[real:] = table.weight.data[:real].mean(0)
+        self.model = model.to(target.device).requires_grad_(True)
+        model.get_input_embeddings().requires_grad_(False)
+        model.get_output_embeddings().requires_grad_(False)
+        self.lm = LanguageModel(model)
+        self.head = self.lm.head
+        if self.lm.tier != "batched":
+            raise DistillError(f"A standalone drafter must have attention layers only; {type(model).__name__} has not.")
+
+    @classmethod
+    def choose_taps(cls, target: LanguageModel, settings: DrafterSettings) -> tuple[int, ...]:
+        if settings.taps:
+            raise DistillError("A standalone drafter reads no target states: remove `drafter.taps`.")
+        if (settings.layers or 1) >= target.config.num_hidden_layers:
+            raise DistillError(f"`drafter.layers` must be below the target's {target.config.num_hidden_layers} layers.")
+        return ()
+
+    @classmethod
+    def create(cls, target: Target, settings: DrafterSettings, depth: int, sample: Callable[[], Sample]) -> Self:
+        total = target.config.num_hidden_layers
+        count = settings.layers or max(1, total // 4)
+        # The middle layers of a transformer are the ones that it misses least.
+        keep = [*range((count + 1) // 2), *range(total - count // 2, total)]
+        return cls(prune(load_model(target.name, target.dtype, target.revision), keep), target)
+
+    def choose_anchors(self, candidates: Tensor, depth: int, generator: torch.Generator) -> Tensor:
+        return candidates[::depth]  # every token is then one row
+
+    def rows(self, tokens: Tensor, taps: Tensor, anchors: Tensor, depth: int) -> Rows:
+        return Rows(ahead(self.lm.states(tokens).final, anchors, range(depth)))
+
+    def writer(self) -> LanguageModel:
+        return self.lm
+
+    def freeze(self, dtype: torch.dtype, keep: nn.Module | None = None) -> Self:
+        super().freeze(dtype, keep=self.model.get_output_embeddings())
+        self.lm = LanguageModel(self.model)
+        self.head = self.lm.head
+        return self
+
+    def session(self, rows: int, slots: int) -> Session:
+        return StandaloneSession(self.lm, rows, slots)
+
+
+def prune(model: Any, keep: list[int]) -> Any:
+    """A float32 model of the same architecture with only the layers `keep`."""
+    config = copy.deepcopy(model.config)
+    text = config.get_text_config(decoder=True)
+    total = text.num_hidden_layers
+    for key, value in vars(text).copy().items():
+        if isinstance(value, list) and len(value) == total and "layer" in key:
+            setattr(text, key, [value[index] for index in keep])
+    text.num_hidden_layers = len(keep)
+    for stack in [m for m in model.get_decoder().children() if isinstance(m, nn.ModuleList) and len(m) == total]:
+        kept = [stack[index] for index in keep]
+        del stack[:]
+        stack.extend(kept)
+    pruned = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    try:
+        pruned.load_state_dict(model.state_dict())
+    except RuntimeError:
+        raise DistillError("This target's layers cannot be pruned. Name a small model in `drafter.init`.") from None
+    pruned.generation_config = model.generation_config
+    return pruned
+
+
+class StandaloneSession(ChainSession):
+    """The cache holds each row's tokens before the anchor; the anchor and the draft stay uncommitted."""
+
+    def __init__(self, lm: LanguageModel, rows: int, slots: int) -> None:
+        super().__init__(None, len(lm.head))
+        self.lm, self.cache = lm, SlotCache(rows, slots, lm.device)
+        self.latest = lm.head.weight.new_zeros(rows, lm.head.weight.shape[1])  # final state of the anchor
+
+    def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
+        final = self.lm.extend(self.cache, rows, tokens).final
+        self.latest[rows] = final[torch.arange(len(counts)), counts]
+        self.cache.commit(rows, counts)
+
+    def first(self, rows: slice, depth: int) -> Tensor:
+        return self.lm.head(self.latest[rows])
+
+    def next(self, rows: slice, token: Tensor, index: int) -> Tensor:
+        return self.lm.head(self.lm.extend(self.cache, rows, token[:, None], offset=index + 1).final[:, 0])
+
+    def move(self, source: int, to: int) -> None:
+        self.cache.move(source, to)
+        self.latest[to] = self.latest[source]
