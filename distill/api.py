@@ -1,0 +1,99 @@
+"""Decoding and evaluating with a drafter, from Python. The commands `complete` and `eval` are thin shells on this."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from distill.decoding.loop import Decoder, Reply
+from distill.drafters.ngram import Ngram
+from distill.drafters.session import Proposer
+from distill.errors import DistillError
+from distill.evaluation.report import build_report
+from distill.formats.checkpoint import Stored
+from distill.recipe import validate
+from distill.sampling import Chance
+from distill.settings import DecodingSettings, EvalSettings, RequestSettings, SamplingSettings, TargetSettings
+from distill.target.chat import Messages, prompt_tokens
+from distill.target.loading import Target, load_target
+
+FREE_DRAFTERS: dict[str, Proposer | None] = {"none": None, "ngram": Ngram()}
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # the new ones
+    rounds: int  # target passes after the prefill
+    accepted: int  # drafted tokens among the new ones
+    finish_reason: str | None  # "stop" or "length"; None while it is streaming
+    seconds: float  # prefill and decoding
+
+
+@dataclass(frozen=True)
+class Speculator:
+    """A target with a drafter. Its text is distributed exactly as the target's alone."""
+
+    name: str
+    target: Target
+    decoder: Decoder
+
+    def stream(self, prompt: str | Messages, max_new_tokens: int = 192, seed: int = 0) -> Iterator[Completion]:
+        """The completion so far, after each round. Its text only ever grows."""
+        for reply, began in self._run([prompt], max_new_tokens, seed):
+            yield self._completion(reply, began)
+
+    def generate(self, prompt: str | Messages, max_new_tokens: int = 192, seed: int = 0) -> Completion:
+        return self.generate_batch([prompt], max_new_tokens, seed)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[str | Messages], max_new_tokens: int = 192, seed: int = 0
+    ) -> list[Completion]:
+        replies = self._run(prompts, max_new_tokens, seed)
+        done = {reply.index: self._completion(reply, began) for reply, began in replies if reply.finish_reason}
+        return [done[index] for index in range(len(prompts))]
+
+    def evaluate(self, prompts: str | Path = "suite", seed: int = 0, **settings: Any) -> dict[str, Any]:
+        """The contents of `report.json`. `settings` are the keys of a recipe's `eval` section."""
+        checked = validate(EvalSettings, {"prompts": str(prompts), **settings})
+        return build_report(
+            self.name, self.decoder, self.target, checked, validate(RequestSettings, {"seed": seed}).seed
+        )
+
+    def _run(self, prompts: Sequence[str | Messages], limit: int, seed: int) -> Iterator[tuple[Reply, float]]:
+        request = validate(RequestSettings, {"max_new_tokens": limit, "seed": seed})
+        chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
+        encoded = [prompt_tokens(self.target.tokenizer, chat) for chat in chats]
+        began = time.perf_counter()
+        for reply in self.decoder.stream(encoded, request.max_new_tokens, Chance(request.seed, self.target.device)):
+            yield reply, began
+
+    def _completion(self, reply: Reply, began: float) -> Completion:
+        seconds, text = time.perf_counter() - began, self.target.text(reply.tokens)
+        if not reply.finish_reason:
+            text = text.rstrip("\ufffd")  # a character whose other bytes are still to come
+        return Completion(
+            text, list(reply.tokens), len(reply.accepted), sum(reply.accepted), reply.finish_reason, seconds
+        )
+
+
+def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "auto", **settings: Any) -> Speculator:
+    """`drafter` is a folder, a hub name, `ngram` or `none`.
+
+    `settings` are the keys of a recipe's `sampling` and `decoding` sections. A drafter that we trained remembers them
+    and its target; otherwise the sampler comes from the target's generation config.
+    """
+    name, given = str(drafter), {key: value for key, value in settings.items() if value is not None}
+    stored = None if name in FREE_DRAFTERS else Stored(name)
+    notes = stored.notes if stored else {}
+    if target is None and not notes:
+        raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
+    asked = {key: given.pop(key) for key in DecodingSettings.model_fields if key in given}
+    decoding = validate(DecodingSettings, notes.get("decoding", {}) | asked)
+    sampling = validate(SamplingSettings, notes.get("sampling", {}) | given)
+    where = notes["target"] if target is None else {"model": str(target)}
+    model = load_target(validate(TargetSettings, where | {"dtype": dtype}))
+    proposer = stored.load(model).freeze(model.dtype) if stored else FREE_DRAFTERS[name]
+    decoder = Decoder(model, model.sampler(sampling), model.stop_tokens, proposer, decoding, EvalSettings().batch_size)
+    return Speculator(name, model, decoder)

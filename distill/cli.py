@@ -1,0 +1,165 @@
+"""The commands. Heavy imports wait until a command has checked its input."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import distill
+from distill.console import say
+from distill.errors import DistillError
+from distill.evaluation.tables import print_comparison, print_report
+from distill.files import write_json
+from distill.recipe import load_recipe, validate
+from distill.settings import Dtype, Engine, EvalSettings, RequestSettings
+
+app = typer.Typer(
+    help="Distil, measure and export drafters for speculative decoding.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A YAML file, or the name of a bundled recipe.")]
+Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
+DrafterName = Annotated[str, Option(help="A folder, a hub name, ngram or none.")]
+TargetName = Annotated[str | None, Option(help="A folder or hub name. Default: the one the drafter remembers.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the drafter's, or else the target's.")]
+TopK = Annotated[int | None, Option(help="Keep the k likeliest tokens.")]
+TopP = Annotated[float | None, Option(help="Keep the fewest tokens that hold this much probability.")]
+DraftTokens = Annotated[int | None, Option(help="Tokens drafted in a round. Default: the drafter's, or else 3.")]
+Drafts = Annotated[str | None, Option(help="How the drafter picks its tokens: argmax or sampled.")]
+Verification = Annotated[str | None, Option(help="The rule for sampled drafts: block or token.")]
+MaxNewTokens = Annotated[int, Option(help="The longest reply.")]
+Seed = Annotated[int, Option(help="Of the sampler.")]
+Precision = Annotated[Dtype, Option(help="auto is bfloat16 where the hardware has it.")]
+
+
+@app.command()
+def run(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Generate, train, evaluate and export. Run it again and it resumes."""
+    checked = load_recipe(recipe, overrides or ())
+    from distill.pipeline import opened
+
+    with opened(checked) as stages:
+        print_report(stages.all())
+
+
+@app.command()
+def generate(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Write the corpus: the target's own replies."""
+    checked = load_recipe(recipe, overrides or ())
+    from distill.pipeline import opened
+
+    with opened(checked) as stages:
+        stages.generate()
+
+
+@app.command()
+def train(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train the drafter, after generating what the corpus lacks."""
+    checked = load_recipe(recipe, overrides or ())
+    from distill.pipeline import opened
+
+    with opened(checked) as stages:
+        stages.train()
+
+
+@app.command("eval")
+def evaluate(
+    drafter: DrafterName,
+    target: TargetName = None,
+    prompts: Annotated[str, Option(help="A JSONL file, or suite for the bundled prompts.")] = "suite",
+    out: Annotated[Path | None, Option(help="Folder for report.json. Default: a new one in runs.")] = None,
+    limit: Annotated[int | None, Option(help="Use only this many prompts.")] = None,
+    batch_size: Annotated[int, Option(help="Replies decoded at once.")] = EvalSettings().batch_size,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    draft_tokens: DraftTokens = None,
+    drafts: Drafts = None,
+    verification: Verification = None,
+    max_new_tokens: MaxNewTokens = 192,
+    seed: Seed = 0,
+    dtype: Precision = "auto",
+) -> None:
+    """Measure accepted length and speed, beside n-gram lookup."""
+    settings = {"prompts": prompts, "limit": limit, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
+    checked = validate(EvalSettings, settings)
+    if out and out.exists() and not out.is_dir():
+        raise DistillError(f"--out names a folder, but {out} is a file.")
+    from distill.evaluation.live import load_suite
+
+    load_suite(checked)  # a bad file is refused before the models load
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    decoding = {"draft_tokens": draft_tokens, "drafts": drafts, "verification": verification}
+    report = distill.load(drafter, target, dtype, **sampling, **decoding).evaluate(seed=seed, **settings)
+    print_report(report)
+    out = out or next(path for n in range(1, sys.maxsize) if not (path := Path(f"runs/eval-{n}")).exists())
+    write_json(out / "report.json", report)
+    say(f"Wrote {out / 'report.json'}.")
+
+
+@app.command()
+def complete(
+    drafter: DrafterName,
+    prompt: Annotated[str, Option(help="The user's message.")],
+    target: TargetName = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the counters.")] = False,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    draft_tokens: DraftTokens = None,
+    drafts: Drafts = None,
+    verification: Verification = None,
+    max_new_tokens: MaxNewTokens = 192,
+    seed: Seed = 0,
+    dtype: Precision = "auto",
+) -> None:
+    """Stream the target's reply to one prompt."""
+    request = validate(RequestSettings, {"max_new_tokens": max_new_tokens, "seed": seed}).model_dump()
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    decoding = {"draft_tokens": draft_tokens, "drafts": drafts, "verification": verification}
+    speculator = distill.load(drafter, target, dtype, **sampling, **decoding)
+    if as_json:
+        print(json.dumps(asdict(speculator.generate(prompt, **request))))
+        return
+    shown = 0
+    for so_far in speculator.stream(prompt, **request):
+        print(so_far.text[shown:], end="", flush=True)
+        shown = max(shown, len(so_far.text))
+    print(flush=True)
+    length = 1 + so_far.accepted / max(1, so_far.rounds)
+    say(f"{len(so_far.token_ids)} tokens in {so_far.seconds:.1f} s; accepted length {length:.2f}.")
+
+
+@app.command()
+def compare(
+    reports: Annotated[list[Path], Argument(metavar="REPORT_DIR...", help="Folders with a report.json.")],
+) -> None:
+    """Put reports side by side, with their intervals."""
+    print_comparison(reports)
+
+
+@app.command()
+def export(
+    drafter: Annotated[str, Argument(help="The folder of a drafter that draft-distill trained.")],
+    to: Annotated[Engine, Option(help="The engine.")],
+    out: Annotated[Path, Option(help="A new or empty folder, or an earlier export.")],
+) -> None:
+    """Write a drafter for an engine, and print the command that serves it."""
+    from distill.formats.export import export as write
+
+    print(write(drafter, to, out))
+
+
+def main() -> None:
+    try:
+        app(prog_name="distill")
+    except (DistillError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(2)

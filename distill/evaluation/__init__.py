@@ -1,0 +1,1 @@
+"""Accepted length, live and replayed, and the report."""

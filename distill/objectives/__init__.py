@@ -1,0 +1,1 @@
+"""Training objectives, and the one fused head-and-loss that computes them."""

@@ -1,0 +1,119 @@
+"""What an objective may ask about a few anchors. Everything is float32, and computed once, if at all."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from distill.drafters.base import ahead
+from distill.sampling import Sampler
+from distill.target.head import Head
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The C tokens that a loss is computed over, with the heads that give their logits."""
+
+    student: Head  # [C, H]
+    teacher: Head  # [C, H] for a shortlist, otherwise [V, H]
+    ids: Tensor | None = None  # [C] ascending target ids; None for the whole vocabulary
+    weight: Tensor | None = None  # [C] for a shortlist: how many tokens each column stands for
+
+    def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's column, and whether it has one."""
+        if self.ids is None:
+            return tokens, torch.ones_like(tokens, dtype=torch.bool)
+        column = torch.searchsorted(self.ids, tokens.contiguous()).clamp(max=len(self.ids) - 1)
+        return column, self.ids[column] == tokens
+
+    def of(self, values: Tensor) -> Tensor:
+        """Cuts the teacher's [..., V] values down to a reduced vocabulary, without renormalising."""
+        return values if self.ids is None or self.weight is not None else values[..., self.ids]
+
+
+@dataclass(frozen=True)
+class Labels:
+    tokens: Tensor  # [A, D] what the text says
+    valid: Tensor  # [A, D] False past the end of the anchor's reply
+    position: Tensor  # [A, D] the row of `final` that predicts each token
+    final: Tensor  # [P, H] the target's final states
+
+    @classmethod
+    def of(cls, tokens: Tensor, trained: Tensor, final: Tensor, anchors: Tensor, depth: int) -> "Labels":
+        """From a batch's [B, N, ...] tensors."""
+        index = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape)
+        valid = ahead(pad(trained, (0, 1)), anchors, range(1, depth + 1)).cummin(1).values
+        labels = ahead(tokens, anchors, range(1, depth + 1))
+        return cls(labels, valid, ahead(index, anchors, range(depth)), final.flatten(0, 1))
+
+    def part(self, anchors: slice) -> "Labels":
+        return Labels(self.tokens[anchors], self.valid[anchors], self.position[anchors], self.final)
+
+
+class Chunk:
+    """`p` is the target's distribution after the sampler and `q` the drafter's, never truncated; both [a, D, C]."""
+
+    mean_alpha: Tensor  # [D] running mean of `alpha`
+    progress: float  # of training, from 0 to 1
+
+    def __init__(self, logits: Tensor, labels: Labels, columns: Columns, sampler: Sampler) -> None:
+        self.logits, self.valid, self._columns, self._sampler = logits, labels.valid, columns, sampler
+        self.label, self.has_label = columns.locate(labels.tokens)
+        # Neighbouring anchors share most of their positions: the teacher runs once for each.
+        positions, self._index = labels.position.unique(return_inverse=True)
+        self._final = labels.final[positions]
+
+    def at_label(self, values: Tensor) -> Tensor:
+        return values.gather(2, self.label[..., None]).squeeze(2)
+
+    @cached_property
+    def log_q(self) -> Tensor:
+        return self._log_softmax(self.logits)
+
+    @cached_property
+    def q(self) -> Tensor:
+        return self.log_q.exp()
+
+    @cached_property
+    def p(self) -> Tensor:
+        return self._rows(self._p)
+
+    @cached_property
+    def mass(self) -> Tensor:
+        """[a, D] how much of p lies inside the drafter's vocabulary."""
+        return self._rows(self._p.sum(-1))
+
+    @cached_property
+    def p_log_p(self) -> Tensor:
+        return self._rows((self._p * self._p.clamp(min=1e-30).log()).sum(-1))
+
+    @cached_property
+    def untruncated_log_p(self) -> Tensor:
+        return self._rows(self._columns.of(self._log_softmax(self._teacher_logits)))
+
+    @cached_property
+    def alpha(self) -> Tensor:
+        """[a, D] the acceptance rate of a sampled draft."""
+        return (self.q - (self.q - self.p).relu()).sum(-1)  # Σ min(p, q), with a cheaper backward pass
+
+    @cached_property
+    def _teacher_logits(self) -> Tensor:
+        return self._columns.teacher(self._final)
+
+    @cached_property
+    def _p(self) -> Tensor:
+        p = self._sampler.probs(self._teacher_logits)
+        if self._columns.weight is not None:
+            p *= self._columns.weight
+            p /= p.sum(-1, keepdim=True)
+        return self._columns.of(p)
+
+    def _log_softmax(self, logits: Tensor) -> Tensor:
+        weight, scale = self._columns.weight, 1 / self._sampler.temperature
+        scaled = logits.float() * scale if weight is None else torch.add(weight.log(), logits, alpha=scale)
+        return scaled.log_softmax(-1)
+
+    def _rows(self, by_position: Tensor) -> Tensor:
+        return by_position.index_select(0, self._index.flatten()).unflatten(0, self._index.shape)
