@@ -1,0 +1,90 @@
+import subprocess
+import sys
+
+import pytest
+
+from distill.errors import DistillError
+from distill.files import bundled
+from distill.recipe import load_recipe
+
+
+@pytest.mark.parametrize("path", sorted(bundled("recipes").glob("*.yaml")), ids=lambda path: path.stem)
+def test_bundled_recipes_load_by_name_and_by_path(path):
+    assert load_recipe(path.stem) == load_recipe(path)
+    assert load_recipe(path).output == f"runs/{path.stem}"
+
+
+def test_overrides_are_typed_by_the_schema():
+    overrides = ["train.learning_rate=1e-3", "output=007", "drafter.taps=[1, 2, 3]", "loss.name={kl: 1, ce: 0.1}"]
+    recipe = load_recipe(
+        "quickstart", [*overrides, "drafter.causal=false", "export.to=vllm", "sampling.temperature=null"]
+    )
+    assert (recipe.train.learning_rate, recipe.output, recipe.drafter.taps) == (1e-3, "007", [1, 2, 3])
+    assert (recipe.loss.name, recipe.drafter.causal, recipe.export.to) == ({"kl": 1, "ce": 0.1}, False, ["vllm"])
+    assert recipe.sampling.temperature is None
+
+
+def test_an_override_of_one_budget_replaces_the_other():
+    recipe = load_recipe("quickstart", ["train.steps=5", "data.tokens=1000"])
+    assert (recipe.train.steps, recipe.train.minutes, recipe.data.tokens, recipe.data.minutes) == (5, None, 1000, None)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.stpes=3", "Unknown key 'train.stpes'.*'train.steps'"),
+        ("steps=3", "'train.steps'"),
+        ("trian.steps=3", "Unknown key 'trian'.*'train'"),
+        ("train.steps.more=3", "'train.steps'"),
+        ("loss.name=revers_kl", "'reverse_kl'"),
+        ("loss.name=kl+-1*tv", "positive weights"),
+        ("drafter.family=eagle", "'eagle3'"),
+        ("train.optimizer=adam", "train.optimizer.*'adamw'"),
+        ("drafter.vocabulary=ful", "'full'"),
+        ("export.to=[vlm]", "'vllm'"),
+        ("target.dtype=float16", "target.dtype"),
+        ("train.steps=true", "train.steps.*integer"),
+        ("sampling.temperature=0,7", "'0,7'.*sampling.temperature"),
+        ("sampling.temperature=nan", "finite"),
+        ("data.tokens=-5", "data.tokens"),
+        ("target=gpt2", "section.*target.model"),
+        ("target.model=", "needs `target.model`"),
+        ("train.steps", "looks like"),
+        ("train.steps=3 train.epochs=1", "one training budget"),
+        ("train.on_policy=0.5 loss.name=bv", "own text"),
+    ],
+)
+def test_a_mistake_is_refused_with_its_mend(overrides, message):
+    with pytest.raises(DistillError, match=message):
+        load_recipe("quickstart", overrides.split())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_bytes("target:\r\n  model: café\r\n\r\ntrain:\r\n".encode(encoding))
+    assert load_recipe(tmp_path / "a.yaml").target.model == "café"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "'seed' is given twice"),
+        ("target:\n\tmodel: x", "line 2"),
+        ("- a", "keys and values"),
+        ("", "target.model"),
+    ],
+)
+def test_a_broken_file_is_refused(tmp_path, text, message):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(DistillError, match=message):
+        load_recipe(tmp_path / "a.yaml")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"), [("--help", 0), ("run quickstart loss.name=k", 2), ("run quikstart", 2)]
+)
+def test_help_and_refusals_come_before_torch_is_imported(arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "distill", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status and "distill.recipe" in done.stderr
+    assert "torch" not in done.stderr and "Traceback" not in done.stderr
