@@ -30,7 +30,11 @@ case $1 in
   install) ;;
   test) cd "$root" && exec python -m pytest "${@:2}" ;;
   check) cd "$root" && ruff check . && ruff format --check . && mypy && lint-imports ;;
-  # --quiet keeps the launcher's own traceback away from an error that the run has already explained.
-  *) exec accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
-    -m distill run "$@" ;;
+  *)
+    # Unless told, accelerate gives the process one thread.
+    threads=${OMP_NUM_THREADS:-$(python -c 'import torch; print(torch.get_num_threads())')}
+    # --quiet keeps the launcher's own traceback away from an error that the run has already explained.
+    exec accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no --dynamo_backend no \
+      --num_cpu_threads_per_process "$threads" -m distill run "$@"
+    ;;
 esac

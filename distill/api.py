@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from distill.console import say
 from distill.decoding.loop import Decoder, Reply
 from distill.drafters.ngram import Ngram
 from distill.drafters.session import Proposer
@@ -94,6 +95,8 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     sampling = validate(SamplingSettings, notes.get("sampling", {}) | given)
     where = notes["target"] if target is None else {"model": str(target)}
     model = load_target(validate(TargetSettings, where | {"dtype": dtype}))
+    if target is None and notes["target_traits"]["weights"] != model.fingerprint:
+        say(f"The weights of {model.name} have changed since this drafter was trained.")
     proposer = stored.load(model).freeze(model.dtype) if stored else FREE_DRAFTERS[name]
     decoder = Decoder(model, model.sampler(sampling), model.stop_tokens, proposer, decoding, EvalSettings().batch_size)
     return Speculator(name, model, decoder)

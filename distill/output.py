@@ -47,6 +47,9 @@ class Output:
             if (self.folder / "checkpoint.pt").exists() or (self.folder / "drafter").exists():
                 self.state = state
                 self.require(self.identity)
+                for key, spent in (state.get("trained") or {}).items():
+                    if (asked := getattr(self.recipe.train, key)) is not None and asked < (spent or 0):
+                        raise DistillError(f"{self.folder} has trained for {spent:g} {key}. Choose another `output`.")
         elif taken := [name for name in WRITTEN if (self.folder / name).exists()]:
             raise DistillError(
                 f"{self.folder} already holds a '{taken[0]}' that is not a run's. Choose another `output`."

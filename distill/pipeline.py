@@ -57,7 +57,7 @@ class Run:
         if PartialState().num_processes > 1:
             raise DistillError("This release trains in one process. Launch it with `--num_processes 1`.")
         self.suite = load_suite(recipe.eval)
-        prompts = PromptSource(recipe.data.source, recipe.seed, self.suite)
+        prompts = PromptSource(recipe.data.source, self.suite)
         init = Stored(recipe.drafter.init) if recipe.drafter.init else None
         self.family = family_class(init.family if init else recipe.drafter.family or DEFAULT_FAMILY)
         self._check_family(init)
@@ -141,7 +141,7 @@ class Run:
     def evaluate(self) -> dict[str, Any]:
         recipe, target, path = self.recipe, self.target, self.output.folder / "report.json"
         asked = digest(recipe.eval.model_dump(), [repr(prompt) for prompt in self.suite], str(target.dtype))
-        if path.exists() and self.output.state.get("evaluated") == asked:
+        if path.exists() and self.output.state.get("evaluated") == digest(asked, path.read_text(encoding="utf-8")):
             return read_report(path)
         name = str(self.drafter_folder)
         if replayed := self.output.state.get("replayed"):
@@ -155,7 +155,7 @@ class Run:
             decoder = Decoder(target, self.sampler, target.stop_tokens, drafter, recipe.decoding)
             report = build_report(name, decoder, target, recipe.eval, recipe.seed)
         write_json(path, report)
-        self.output.note(evaluated=asked)
+        self.output.note(evaluated=digest(asked, path.read_text(encoding="utf-8")))
         return report
 
     def _check_family(self, init: Stored | None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-NUCLEUS_GUESS = 256  # top-p looks at this many tokens first, and sorts the vocabulary only if they are too few
+NUCLEUS_GUESS = 256  # top-p looks at this many tokens first, and at more only if they are too few
 CPU_ROWS = 8  # rows sampled at once on a CPU, so that they stay in its cache
 
 
@@ -41,6 +41,10 @@ class Sampler:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
 
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
     def penalise(self, logits: Tensor, seen: Tensor) -> Tensor:
         """`seen` [..., V] marks the tokens that precede each row."""
         logits, penalty = logits.float(), self.repetition_penalty
@@ -55,8 +59,8 @@ class Sampler:
             p = _keep_from(p, p.topk(self.top_k).values[..., -1:])
         if self.top_p < 1:
             top = p.topk(min(p.shape[-1], self.top_k or NUCLEUS_GUESS)).values
-            if not self.top_k and (top.sum(-1) < self.top_p).any():
-                top = p.sort(descending=True).values
+            while not self.top_k and top.shape[-1] < p.shape[-1] and (top.sum(-1) < self.top_p).any():
+                top = p.topk(min(p.shape[-1], 8 * top.shape[-1])).values
             last = (top.cumsum(-1)[..., :-1] < self.top_p).sum(-1, keepdim=True)
             p = _keep_from(p, top.gather(-1, last))
         if self.min_p > 0:

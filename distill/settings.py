@@ -79,7 +79,7 @@ class LossSettings(Settings):
     name: str | dict[str, Positive] = "kl"
     """An objective, or a weighted sum: `0.9*kl + 0.1*ce` or `{kl: 0.9, ce: 0.1}`."""
     temperature: Positive | None = None
-    """Of both distributions in the loss. Default: the serving one for `tv`, `lk` and `bv`; else at least 1."""
+    """Of both distributions in the loss. Default: as served for `ce`, `tv`, `lk` and `bv`; else at least 1."""
     depth_weights: Literal["reach"] | Annotated[float, Field(gt=0, le=1)] | None = None
     """A decay per depth, or `reach`: a row counts by the accepted length that hangs on it. Default: by family."""
     shortlist: Annotated[int, Field(ge=0)] | None = None
@@ -112,7 +112,7 @@ class TrainSettings(Settings):
     validation_examples: Count = 64
     """Most held-out replies that are replayed."""
     save_steps: Count = 200
-    """Steps between checkpoints."""
+    """Steps between checkpoints. One is also written every ten minutes."""
 
 
 class DecodingSettings(Settings):

@@ -26,6 +26,7 @@ from distill.recipe import load_recipe
 from distill.settings import DecodingSettings
 
 HERE = Path(__file__).parent
+SOURCE = [path.read_text(encoding="utf-8") for path in sorted(HERE.parent.glob("distill/**/*.py"))]  # keys the runs
 SCORED = 64  # validation replies
 VARIANTS = {
     "defaults": "",
@@ -54,7 +55,7 @@ SUITES = {  # target, corpus tokens, minutes of training, variants
 def score(shared: list[str], work: Path, name: str) -> dict:
     torch.set_num_threads(1)
     overrides = [*shared, *VARIANTS[name].split()]
-    with opened(load_recipe("quickstart", [*overrides, f"output={work / f'{digest(overrides):x}'}"])) as run:
+    with opened(load_recipe("quickstart", [*overrides, f"output={work / f'{digest(overrides, SOURCE):x}'}"])) as run:
         run.train()
         examples, source = run.generate()
         validation = split(examples, run.recipe.data.validation)[1][:SCORED]
@@ -70,7 +71,7 @@ def score(shared: list[str], work: Path, name: str) -> dict:
 def run_suite(suite: str, work: Path) -> None:
     model, tokens, minutes, names = SUITES[suite]
     shared = [f"target.model={model}", f"data.corpus={work / Path(model).name}", f"data.tokens={tokens}"]
-    shared += ["data.validation=0.08", f"train.minutes={minutes}", "train.validations=1", "train.validation_examples=2"]
+    shared += ["data.validation=0.08", f"train.minutes={minutes}", "train.validations=1", "train.validation_examples=6"]
     shared += ["drafter.vocabulary=full"]
     with opened(load_recipe("quickstart", [*shared, f"output={work / suite}"])) as run:
         run.generate()

@@ -4,6 +4,7 @@ import pytest
 import tiny
 import torch
 
+THREADS = torch.get_num_threads()
 torch.set_num_threads(1)  # tiny models gain nothing from more
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from conftest import THREADS
 from safetensors.torch import load_file
 
 import distill
@@ -51,6 +52,7 @@ def test_the_launcher_runs_a_recipe_under_accelerate_and_reports_mistakes_plainl
     assert report["accepted_length"] == 1 + report["accepted"] / report["rounds"]
     assert report["accepted_length_ci"][0] <= report["accepted_length"] <= report["accepted_length_ci"][1]
     assert len(report["acceptance_by_depth"]) == 3 and report["speedup"] > 0 and report["tokens"] > report["rounds"]
+    assert torch.cuda.is_available() or report["hardware"].endswith(f" {THREADS} threads")
     refused = subprocess.run([ROOT / "launch.sh", recipe, "train.step=1"], capture_output=True, text=True)
     assert refused.returncode and "'train.steps'" in refused.stderr and "Traceback" not in refused.stderr
 
@@ -86,6 +88,8 @@ def test_stages_resume_and_a_larger_budget_goes_on(cli, recipe):
     assert {p: c for p, c in snapshot(RUN).items() if p.suffix != ".yaml"} == {
         p: c for p, c in finished.items() if p.suffix != ".yaml"
     }
+    cli("eval", "--drafter", RUN / "drafter", "--limit", 1, "--max-new-tokens", 2, "--out", RUN)
+    assert "4 prompts" in cli("run", recipe)
     cli("run", recipe, "train.steps=9")
     assert json.loads((RUN / "metrics.jsonl").read_text().splitlines()[-1])["step"] == 9
     assert snapshot(RUN / "corpus") == corpus
@@ -96,6 +100,7 @@ def test_a_folder_that_holds_something_else_is_left_untouched(cli, recipe):
     before = snapshot(RUN)
     assert "loss.name was" in cli("run", recipe, "loss.name=tv", status=2)
     assert "sampler was" in cli("run", recipe, "sampling.temperature=1", status=2)
+    assert "has trained for 6 steps" in cli("run", recipe, "train.steps=2", status=2)
     with locked(RUN):
         assert "Another process" in cli("run", recipe, status=2)
     assert snapshot(RUN) == before

@@ -8,6 +8,7 @@ import torch
 from enumeration import Table
 from test_lossless import chance_of, one_round
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from distill.drafters.base import Rows
 from distill.objectives import fused
@@ -188,3 +189,21 @@ def test_the_loss_on_a_shortlist_tracks_the_full_one_and_vanishes_with_it():
     full = objective(off, labels, Columns(head, head))[0].item()
     assert sum(objective(off, labels, columns)[0].item() for columns in draws) / 10 == pytest.approx(full, rel=0.03)
     assert objective(Rows(final[:, None]), labels, draws[0])[0].item() == pytest.approx(0, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["full", "reduced", "shortlist", "shortlist with the whole teacher"])
+def test_p_is_what_serving_samples_from(kind):
+    torch.manual_seed(0)
+    head, final, text = Head(torch.randn(V, H)), torch.randn(2, 6, H), 2 * torch.randint(V // 2, (2, 6))
+    ids, sampler = torch.arange(0, V, 2), Sampler(0.7, top_k=0 if kind == "shortlist" else 9, repetition_penalty=1.5)
+    columns = {
+        "full": Columns(head, head),
+        "reduced": Columns(head.select(ids), head, ids),
+        "shortlist": Columns(head.select(ids), head.select(ids), ids, torch.ones(V // 2)),
+    }.get(kind) or Columns(head.select(ids), head, ids, torch.ones(V // 2))
+    anchors = torch.zeros(2, 6, dtype=torch.bool).index_fill(1, torch.tensor([2]), True)
+    p = Chunk(None, Labels.of(text, torch.ones_like(anchors), final, anchors, 2), columns, sampler).p
+    for depth in range(2):
+        logits = RepetitionPenaltyLogitsProcessor(1.5)(text[:, : 3 + depth], head(final[:, 2 + depth]))
+        expected = sampler.probs(logits)[:, slice(None) if kind == "full" else ids]
+        torch.testing.assert_close(p[:, depth], expected / expected.sum(1, True) if "shortlist" in kind else expected)

@@ -1,5 +1,7 @@
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -88,3 +90,8 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments, status):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == status and "distill.recipe" in done.stderr
     assert "torch" not in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_manual_lists_the_keys_of_the_schema():
+    reference = runpy.run_path(str(Path(__file__).parent.parent / "docs/reference.py"))
+    assert reference["PAGE"].read_text(encoding="utf-8") == reference["page"](), "run python docs/reference.py"

@@ -102,7 +102,7 @@ def test_budgets_in_epochs_and_minutes(tmp_path, monkeypatch):
     by_epochs.run(Checkpoints(tmp_path / "a"))
     assert 64 <= by_epochs.state.examples < 70
     by_time = trainer(minutes=1)
-    monkeypatch.setattr("time.monotonic", lambda: 10.0 * by_time.state.step + 1e-9 * next(ticks))
+    monkeypatch.setattr("time.monotonic", lambda: 10.1 * by_time.state.step + 1e-9 * next(ticks))
     ticks = iter(range(1, 10**6))
     by_time.run(Checkpoints(tmp_path / "b"))
     assert by_time.state.step == by_time.state.validated_step == 6

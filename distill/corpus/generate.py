@@ -8,7 +8,7 @@ from pathlib import Path
 from distill import hardware
 from distill.console import progress, say
 from distill.corpus.prompts import PromptSource
-from distill.corpus.states import StoredStates, stored_bytes
+from distill.corpus.states import StoredStates, forget_states, stored_bytes
 from distill.corpus.store import Corpus, Example
 from distill.decoding.loop import Decoder
 from distill.errors import DistillError
@@ -47,7 +47,7 @@ class Generation:
     def run(self, taps: tuple[int, ...] | None) -> list[Example]:
         """Generates what the budget still lacks, keeping `taps` unless they are None. Returns the budget's examples."""
         corpus = self.corpus = Corpus(self.corpus.folder, self.corpus.identity)  # as it is now that the folder is ours
-        batch_size = self.data.batch_size or self._batch_size()
+        batch_size = (self.data.batch_size or self._batch_size()) if self.target.tier == "batched" else 1
         decoder = Decoder(self.target, self.sampler, self.target.stop_tokens, batch_size=batch_size, keep_taps=taps)
         if taps is not None and self._wanted():
             replies = min(self.most_tokens - corpus.total("tokens"), self._wanted() * self.data.max_new_tokens)
@@ -56,7 +56,7 @@ class Generation:
         with progress("Generating", self._done()) as self.update:
             while wanted := self._wanted():
                 # The first shard is one batch, to learn the pace and the length of a reply.
-                self._shard(decoder, min(wanted, batch_size * (2 if corpus.shards else 1)))
+                self._shard(decoder, min(wanted, max(4, batch_size) * (2 if corpus.shards else 1)))
         # A shared corpus may hold more than this run asked for.
         shards = tokens = prompts = 0
         while shards < len(corpus.shards) and tokens < self.most_tokens and prompts < self.most_prompts:
@@ -88,6 +88,7 @@ class Generation:
                     last = len(examples[-1]) - 2
                     states.append(reply.states[[*range(last + 1), last]])
                     reply.states = None
+        forget_states(corpus.folder, len(corpus.shards))
         if states:
             StoredStates(corpus.folder, self.target, decoder.keep_taps or ()).write(len(corpus.shards), states)
         corpus.append(examples, prompts=count, dropped=count - len(requests), seconds=time.monotonic() - began)
@@ -100,7 +101,7 @@ class Generation:
         reply = tokens / prompts if tokens else self.data.max_new_tokens
         by_tokens = max(8, (self.most_tokens - tokens) / reply)
         by_time = (self.most_seconds - seconds) / (seconds / prompts) if tokens else math.inf
-        return max(0, int(min(self.most_prompts - prompts, by_tokens, by_time if by_time >= 32 else 0)))
+        return max(0, int(min(self.most_prompts - prompts, by_tokens, by_time if by_time >= 8 else 0)))
 
     def _done(self, tokens: int = 0, prompts: int = 0, seconds: float = 0) -> float:
         return max(

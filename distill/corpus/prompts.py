@@ -28,7 +28,7 @@ class Request:
 class PromptSource:
     """An endless, shuffled sequence. A file repeats; the seeds come once as they are, then only as openings."""
 
-    def __init__(self, source: str | None, seed: int, evaluation: Sequence[Prompt] = ()) -> None:
+    def __init__(self, source: str | None, evaluation: Sequence[Prompt] = ()) -> None:
         """Prompts that are also in `evaluation` are left out, or the report would flatter the drafter."""
         self.self_written = not source
         given = read_prompts(Path(source).expanduser() if source else bundled("data") / "seed-prompts.jsonl")
@@ -39,7 +39,7 @@ class PromptSource:
         if len({digest(prompt.messages) for prompt in self.prompts}) < 2:
             raise DistillError("`data.source` needs two different prompts at least: one is held out for validation.")
         self.identity = f"{digest([p.messages for p in self.prompts]):x}" if source or overlap else "seeds"
-        random.Random(seed).shuffle(self.prompts)
+        random.Random(0).shuffle(self.prompts)  # the same for every seed, so that any run can continue a corpus
 
     def take(self, target: Target, start: int, count: int, batch_size: int, chance: Chance) -> list[Request]:
         """Requests number `start` to `start + count`."""

@@ -95,6 +95,12 @@ class StoredStates:
         return self.folder / f"{shard:05}.safetensors"
 
 
+def forget_states(corpus: Path, shard: int) -> None:
+    """Removes what an interrupted attempt at this shard left: those are the states of other tokens."""
+    for path in corpus.glob(f"states*/{shard:05}.safetensors"):
+        path.unlink()
+
+
 def stored_bytes(tokens: int, width: int, taps: int) -> int:
     """Disk for the taps and the final state: a byte a value, and a float32 scale for each."""
     return tokens * (taps + 1) * (width + 4)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from distill.decoding.verify import verify
@@ -120,11 +120,13 @@ class Batch:
         states = self.target.extend(self.cache, rows, tokens, self.taps)
         logits = self.target.head(states.final)
         if self.seen is not None:
-            drafted = one_hot(tokens, logits.shape[-1]).cumsum(1) > 0
-            logits = sampler.penalise(logits, self.seen[rows, None] | drafted)
+            slot = torch.arange(tokens.shape[1], device=tokens.device)
+            so_far = tokens[:, slot.minimum(slot[:, None])]  # [B, K + 1, K + 1] the tokens up to each slot
+            seen = self.seen[rows, None].expand_as(logits).scatter(2, so_far, True)
+            logits = sampler.penalise(logits, seen)
         kept, following = verify(logits, draft, sampler, self.chance, self.decoder.settings.verification)
         if self.seen is not None:
-            self.seen[rows] |= drafted[torch.arange(len(kept)), kept]
+            self.seen[rows] = seen[torch.arange(len(kept)), kept]
         return self._commit(rows, tokens, states, kept + 1, following)
 
     def _commit(self, rows: slice, tokens: Tensor, states: States, counts: Tensor, following: Tensor) -> list[Reply]:

@@ -123,7 +123,7 @@ class TappedDrafter(Drafter):
 
     def __init__(self, target: LanguageModel, shape: Shape, taps: tuple[int, ...]) -> None:
         super().__init__()
-        self.shape, self.taps, self.embedding = shape, taps, target.embedding
+        self.shape, self.taps, self.embedding = shape, taps, target.embedding[: len(target.head)]
         self.target_layers: int = target.config.num_hidden_layers
         self.head = target.head.plain()  # engines give a drafter no bias, scale or softcap
         self.fc = nn.Linear(len(taps) * shape.hidden_size, shape.hidden_size, bias=False)

@@ -19,7 +19,7 @@ from distill.sampling import Chance
 from distill.settings import EvalSettings
 from distill.target.loading import Target
 
-TIMED_PROMPTS, TIMED_TOKENS = 3, 32
+TIMED_PROMPTS, TIMED_TOKENS = 3, 80
 
 
 def load_suite(settings: EvalSettings) -> list[Prompt]:

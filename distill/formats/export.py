@@ -77,7 +77,7 @@ def export(name: str, engine: str, out: Path) -> str:
 def _replaceable(out: Path) -> bool:
     if (out / "config.json").is_file():
         return "engine" in read_json(out / "config.json").get("distill", {})
-    return out.is_dir() and not any(out.iterdir())
+    return out.is_dir() and all(path.name.endswith(".partial") for path in out.iterdir())
 
 
 def _serving(engine: str, stored: Stored, folder: Path) -> str:

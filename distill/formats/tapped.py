@@ -34,7 +34,7 @@ def from_config(kind: type[T], config: dict[str, Any]) -> T:
 
 def read_shape(config: dict[str, Any], taps: tuple[int, ...], target: LanguageModel) -> Shape:
     wanted = config["hidden_size"], config["vocab_size"], config["num_target_layers"]
-    found = target.head.weight.shape[1], len(target.embedding), target.config.num_hidden_layers
+    found = target.head.weight.shape[1], len(target.head), target.config.num_hidden_layers
     if wanted != found or not 1 <= min(taps) <= max(taps) < found[2]:
         raise DistillError(
             f"This drafter was made for another target: it needs width, vocabulary and layers {wanted} "

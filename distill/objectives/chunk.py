@@ -17,7 +17,7 @@ class Columns:
     """The C tokens that a loss is computed over, with the heads that give their logits."""
 
     student: Head  # [C, H]
-    teacher: Head  # [C, H] for a shortlist, otherwise [V, H]
+    teacher: Head  # [C, H] or [V, H]
     ids: Tensor | None = None  # [C] ascending target ids; None for the whole vocabulary
     weight: Tensor | None = None  # [C] for a shortlist: how many tokens each column stands for
 
@@ -29,8 +29,8 @@ class Columns:
         return column, self.ids[column] == tokens
 
     def of(self, values: Tensor) -> Tensor:
-        """Cuts the teacher's [..., V] values down to a reduced vocabulary, without renormalising."""
-        return values if self.ids is None or self.weight is not None else values[..., self.ids]
+        """Cuts [..., V] values down to the columns, without renormalising."""
+        return values if self.ids is None or values.shape[-1] == len(self.ids) else values[..., self.ids]
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Labels:
     valid: Tensor  # [A, D] False past the end of the anchor's reply
     position: Tensor  # [A, D] the row of `final` that predicts each token
     final: Tensor  # [P, H] the target's final states
+    text: Tensor | None = None  # [B, N] the batch's tokens, with P = B · N; for the repetition penalty
 
     @classmethod
     def of(cls, tokens: Tensor, trained: Tensor, final: Tensor, anchors: Tensor, depth: int) -> "Labels":
@@ -46,10 +47,10 @@ class Labels:
         index = torch.arange(tokens.numel(), device=tokens.device).view(tokens.shape)
         valid = ahead(pad(trained, (0, 1)), anchors, range(1, depth + 1)).cummin(1).values
         labels = ahead(tokens, anchors, range(1, depth + 1))
-        return cls(labels, valid, ahead(index, anchors, range(depth)), final.flatten(0, 1))
+        return cls(labels, valid, ahead(index, anchors, range(depth)), final.flatten(0, 1), tokens)
 
     def part(self, anchors: slice) -> "Labels":
-        return Labels(self.tokens[anchors], self.valid[anchors], self.position[anchors], self.final)
+        return Labels(self.tokens[anchors], self.valid[anchors], self.position[anchors], self.final, self.text)
 
 
 class Chunk:
@@ -62,8 +63,8 @@ class Chunk:
         self.logits, self.valid, self._columns, self._sampler = logits, labels.valid, columns, sampler
         self.label, self.has_label = columns.locate(labels.tokens)
         # Neighbouring anchors share most of their positions: the teacher runs once for each.
-        positions, self._index = labels.position.unique(return_inverse=True)
-        self._final = labels.final[positions]
+        self._positions, self._index = labels.position.unique(return_inverse=True)
+        self._labels = labels
 
     def at_label(self, values: Tensor) -> Tensor:
         return values.gather(2, self.label[..., None]).squeeze(2)
@@ -91,6 +92,8 @@ class Chunk:
 
     @cached_property
     def untruncated_log_p(self) -> Tensor:
+        if self._columns.weight is not None:
+            return self._rows(self._log_softmax(self._columns.of(self._teacher_logits)))
         return self._rows(self._columns.of(self._log_softmax(self._teacher_logits)))
 
     @cached_property
@@ -100,15 +103,23 @@ class Chunk:
 
     @cached_property
     def _teacher_logits(self) -> Tensor:
-        return self._columns.teacher(self._final)
+        columns, text = self._columns, self._labels.text
+        logits = columns.teacher(self._labels.final[self._positions])
+        if self._sampler.repetition_penalty == 1 or text is None:
+            return logits
+        row, last = self._positions[:, None] // text.shape[1], self._positions[:, None] % text.shape[1]
+        so_far = text[row, torch.arange(text.shape[1], device=text.device).minimum(last)]
+        if columns.ids is not None and len(columns.teacher) == len(columns.ids):  # a shortlist has the batch's tokens
+            so_far, _ = columns.locate(so_far)
+        return self._sampler.penalise(logits, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, so_far, True))
 
     @cached_property
     def _p(self) -> Tensor:
-        p = self._sampler.probs(self._teacher_logits)
+        p = self._columns.of(self._sampler.probs(self._teacher_logits))
         if self._columns.weight is not None:
             p *= self._columns.weight
-            p /= p.sum(-1, keepdim=True)
-        return self._columns.of(p)
+            p /= p.sum(-1, keepdim=True).clamp(min=1e-30)
+        return p
 
     def _log_softmax(self, logits: Tensor) -> Tensor:
         weight, scale = self._columns.weight, 1 / self._sampler.temperature

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 OBJECTIVES: dict[str, Callable[[Chunk], Tensor]] = {}
 NEED_TARGET_TEXT = {"ce", "bv"}  # these take the text to be the target's own
-ACCEPTANCE = {"tv", "lk", "bv"}  # these mean what they say only at the serving temperature
+AS_SERVED = {"ce", "tv", "lk", "bv"}  # these mean what they say only at the serving temperature
 TINY = 1e-30
 NEVER = -1e4  # the logarithm of an impossible event: finite, so that nothing becomes NaN
 
@@ -86,7 +86,7 @@ def block_terms(c: Chunk) -> tuple[Tensor, Tensor]:
 
 def default_temperature(terms: dict[str, float], serving: float) -> float:
     """A divergence has the same optimum at any temperature, and a warm teacher says more about each position."""
-    return serving if serving and ACCEPTANCE & set(terms) else max(serving, 1.0)
+    return serving if serving and AS_SERVED & set(terms) else max(serving, 1.0)
 
 
 def parse(name: str | dict[str, float]) -> dict[str, float]:

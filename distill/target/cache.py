@@ -82,7 +82,7 @@ class StockCache:
         self.config, self.lookahead = config, lookahead
         self.stock, self.started = DynamicCache(config=config), False
 
-    def open(self, count: int) -> DynamicCache:
+    def open(self, rows: slice, count: int) -> DynamicCache:
         self.pending = count
         return self.stock
 

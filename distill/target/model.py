@@ -61,8 +61,8 @@ class LanguageModel:
         self, cache: SlotCache | StockCache, rows: slice, tokens: Tensor, taps: Sequence[int] = (), offset: int = 0
     ) -> States:
         """A pass over [B, N] tokens that follow what `rows` of the cache hold, and `offset` uncommitted tokens."""
-        if not isinstance(cache, SlotCache):
-            return self.states(tokens, taps, cache=cache.open(tokens.shape[1]))
+        if isinstance(cache, StockCache):
+            return self.states(tokens, taps, cache=cache.open(rows, tokens.shape[1]))
         # A draft may overhang the last position; those tokens are never emitted.
         positions = cache.open(rows, tokens.shape[1], offset).clamp(max=self.position_limit - 1)
         mask: Any = None

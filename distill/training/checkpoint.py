@@ -25,6 +25,7 @@ class Progress:
     examples: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    setup_seconds: float = 0.0  # the part of `seconds` before the first step
     validated_step: int = 0
     best_length: float = 0.0
     best_weights: dict[str, Tensor] = field(default_factory=dict)

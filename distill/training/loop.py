@@ -35,6 +35,7 @@ DEFAULT_EPOCHS = 3
 ALPHA_MEMORY = 0.9  # of the running mean of the acceptance rate
 MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOG_STEPS = 10
+SAVE_SECONDS = 600
 
 
 @dataclass
@@ -93,7 +94,7 @@ class Trainer:
         self.micro_tokens = settings.micro_tokens or MICRO_TOKENS[target.device.type]
         name = settings.optimizer or ("adamw" if drafter.pretrained else "muon")
         self.peak_rate = settings.learning_rate or default_rate(name, drafter)
-        self.accelerator = Accelerator()
+        self.accelerator = Accelerator(device_placement=False)
         self.student, self.optimizer = self.accelerator.prepare(
             Student(drafter, self.objective, self.depth),
             Optimizer(drafter, name, self.peak_rate, settings.weight_decay, target.dtype),
@@ -107,7 +108,10 @@ class Trainer:
         began = (began or time.monotonic()) - state.seconds
         if not state.best_weights:
             self._validate()
-        state.seconds = time.monotonic() - began
+            state.setup_seconds = time.monotonic() - began
+        state.seconds = saved = time.monotonic() - began
+        if self.settings.minutes and not state.step and self.done >= 1:
+            raise DistillError(f"Setting up took {state.seconds:.0f} s, all of the budget. Raise `train.minutes`.")
         with progress("Training", self.done) as update:
             while (before := self.done) < 1:
                 record = self.step(self._next_examples())
@@ -120,7 +124,9 @@ class Trainer:
                     self._validate()
                     state.seconds = time.monotonic() - began
                 checkpoints.log(state.metrics)
-                if state.step % self.settings.save_steps == 0 and self.done < 1:
+                overdue = state.seconds - saved > SAVE_SECONDS
+                if (overdue or state.step % self.settings.save_steps == 0) and self.done < 1:
+                    saved = state.seconds
                     checkpoints.save(self.drafter, self.optimizer, self.objective, state)
                 update(self.done, f"loss {record['loss']:.3f}, best accepted length {state.best_length:.3f}")
         if state.validated_step < state.step:  # a budget in minutes can run out during a validation or a save
@@ -135,7 +141,8 @@ class Trainer:
         if settings.steps is not None:
             return state.step / settings.steps if settings.steps else 1.0
         if settings.minutes:
-            return state.seconds / (60 * settings.minutes)
+            available = 60 * settings.minutes - state.setup_seconds
+            return (state.seconds - state.setup_seconds) / available if available > 0 else 1.0
         return state.examples / len(self.lesson.training) / (settings.epochs or DEFAULT_EPOCHS)
 
     def step(self, examples: list[Example]) -> dict[str, Any]:
@@ -210,7 +217,9 @@ class Trainer:
         if self.drafter.vocabulary is not None or not self.shortlist:
             return Columns(self.head, teacher, self.drafter.vocabulary)
         present = torch.cat([example.tokens for example in examples])
-        return shortlist(self.head, teacher, self.lesson.mass, self.shortlist, present, generator)
+        columns = shortlist(self.head, teacher, self.lesson.mass, self.shortlist, present, generator)
+        # Where a sampler cuts depends on every token, so the teacher must see them all.
+        return replace(columns, teacher=teacher) if self.lesson.sampler.truncates else columns
 
     def _rewrite(self, examples: list[Example]) -> list[Example]:
         """The same prompts with the drafter's own replies, no longer than the target's."""

@@ -26,7 +26,7 @@ class Optimizer(torch.optim.Optimizer):
             {"params": list(matrices), "muon": name == "muon", "weight_decay": weight_decay},
             {"params": [p for p in trained if p not in matrices], "muon": False, "weight_decay": 0.0},
         ]
-        super().__init__(groups, {"lr": lr})
+        super().__init__(groups, {"lr": lr, "fused": True})  # with `fused`, a resumed step count moves to the device
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
