@@ -17,6 +17,9 @@ from distill.settings import DecodingSettings
 from distill.target.model import LanguageModel, States
 
 PREFILL_TOKENS = 2048  # prompts share a pass up to this many tokens, padding included
+# The share of free rows at which new prompts come in. A CPU waits longer: its attention costs every row as much as the
+# longest, so rows of one age go faster than a batch that is always full.
+REFILL_AT = {"cpu": 1 / 2, "cuda": 1 / 8}
 
 
 @dataclass
@@ -66,11 +69,11 @@ class Decoder:
         waiting = deque(sorted(replies, key=lambda reply: -len(reply.prompt)))  # like lengths waste little padding
         batch = Batch(self, replies, chance)
         while waiting or batch.replies:
-            # Refill only once a few rows are free: a prefill reads all the weights, however few its tokens.
-            if waiting and batch.free >= min(len(waiting), max(1, batch.size // 8)):
-                count = min(len(waiting), batch.free, max(1, PREFILL_TOKENS // len(waiting[0].prompt)))
-                yield from batch.prefill([waiting.popleft() for _ in range(count)])
-            else:
+            if batch.free >= batch.size * REFILL_AT[self.target.device.type]:
+                while waiting and batch.free:
+                    count = min(len(waiting), batch.free, max(1, PREFILL_TOKENS // len(waiting[0].prompt)))
+                    yield from batch.prefill([waiting.popleft() for _ in range(count)])
+            if batch.replies:
                 yield from batch.round()
 
 
