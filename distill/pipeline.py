@@ -131,7 +131,7 @@ class Run:
         lesson = Lesson(target, self.sampler, training, validation, source, mass)
         trainer = Trainer(drafter, lesson, recipe.train, recipe.loss, recipe.decoding, recipe.seed)
         trainer.run(Checkpoints(output.folder), began)
-        if size == "auto" and drafter.reducible and drafter.head_passes and not self.start:
+        if size == "auto" and drafter.reducible and not drafter.one_pass and not self.start:
             size = choose_served(drafter, target, mass, recipe.decoding.draft_tokens, trainer.accepted_length)
         reduce(size)
         save_drafter(drafter, target, self.sampler, recipe.decoding, self.drafter_folder)
@@ -164,6 +164,8 @@ class Run:
             raise DistillError(f"`drafter.init` is a drafter of the family {family}, not {recipe.drafter.family}.")
         if recipe.train.on_policy and not self.family.writes:
             raise DistillError(f"`train.on_policy` needs a drafter that can write alone, which {family} cannot.")
+        if self.family.one_pass and 0 < (recipe.train.depth or 0) < recipe.decoding.draft_tokens:
+            raise DistillError(f"For {family}, `train.depth` must be at least `decoding.draft_tokens`.")
         reduced = isinstance(recipe.drafter.vocabulary, int)
         if reduced and not self.family.reducible:
             raise DistillError(f"Engines run {family} drafters on the whole vocabulary: remove `drafter.vocabulary`.")

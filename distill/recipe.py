@@ -58,8 +58,6 @@ class Recipe(s.Settings):
             )
         if self.drafter.init and (fixed := [key for key in ("layers", "taps") if getattr(self.drafter, key)]):
             raise DistillError(f"`drafter.{fixed[0]}` cannot change the drafter that `drafter.init` names.")
-        if self.train.depth and self.train.depth < self.decoding.draft_tokens:
-            raise DistillError("`train.depth` must be at least `decoding.draft_tokens`.")
         return self
 
 

@@ -5,9 +5,11 @@ target:
 sampling:
   temperature: 0.7
 data:
-  minutes: 6
+  minutes: 6.5
   max_new_tokens: 192
 train:
-  minutes: 5.5
+  minutes: 5.25
   validations: 3
   validation_examples: 32
+eval:
+  limit: 24

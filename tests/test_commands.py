@@ -60,7 +60,7 @@ def test_the_launcher_runs_a_recipe_under_accelerate_and_reports_mistakes_plainl
 @pytest.mark.parametrize(
     "overrides",
     [
-        "drafter.family=eagle3 drafter.vocabulary=64 loss.shortlist=0 loss.name=lk",
+        "drafter.family=eagle3 drafter.vocabulary=64 loss.shortlist=0 loss.name=lk train.depth=2",
         "drafter.family=eagle3 sampling.temperature=0 data.states=online data.source= data.tokens=200",
         "drafter.family=dflash drafter.causal=false loss.name=bv decoding.drafts=sampled sampling.top_k=20",
         "drafter.family=dspark loss.depth_weights=reach loss.shortlist=1 drafter.vocabulary=99 export.to=vllm",
@@ -131,6 +131,7 @@ def test_a_warm_start_keeps_the_vocabulary_and_the_weights(cli, recipe, family):
         ("drafter.taps=[1,2,4]", "from 1 to 3"),
         ("drafter.family=standalone drafter.layers=4", "below the target's 4"),
         ("drafter.family=dflash drafter.vocabulary=50", "SGLang cannot"),
+        ("drafter.family=dspark train.depth=2", "at least `decoding.draft_tokens`"),
         ("loss.name=bv sampling.temperature=0", "above 0"),
     ],
 )

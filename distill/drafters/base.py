@@ -56,7 +56,7 @@ class Drafter(nn.Module, Proposer):
     family: ClassVar[str]
     depth_decay: ClassVar[float] = 0.8
     reducible: ClassVar[bool] = True  # whether engines can serve it with a reduced vocabulary at all
-    head_passes: ClassVar[bool] = True  # whether the head is read for each drafted token, so that reducing it pays
+    one_pass: ClassVar[bool] = False  # drafts a block at once: it reads its head once, and cannot go beyond its depth
     writes: ClassVar[bool] = False  # whether it can write text without the target
     pretrained: bool = False  # a start that needs a gentle learning rate
     head: Head  # frozen, [Vd, H]

@@ -40,7 +40,7 @@ class Block:
 
 class DFlash(TappedDrafter):
     family = "dflash"
-    head_passes = False
+    one_pass = True
     markov: ClassVar[bool] = False
 
     def __init__(self, target: LanguageModel, shape: Shape, taps: tuple[int, ...], block: Block) -> None:
