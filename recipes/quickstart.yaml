@@ -11,5 +11,7 @@ train:
   minutes: 5.25
   validations: 3
   validation_examples: 32
+decoding:
+  drafts: sampled  # accepts more than argmax; of the engines, vLLM can draft so
 eval:
   limit: 24

@@ -1,4 +1,4 @@
-# SmolLM2-135M, distilled to draft for SmolLM2-360M.
+# SmolLM2-135M, distilled to draft for SmolLM2-360M. About 15 minutes on two CPU cores.
 target:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 sampling:
@@ -8,9 +8,15 @@ data:
   max_new_tokens: 192
 drafter:
   init: HuggingFaceTB/SmolLM2-135M-Instruct
+loss:
+  name: tv
 train:
-  epochs: 1
-  validations: 2
-  validation_examples: 32
+  steps: 28
+  batch_tokens: 1800
+  validations: 1
+  validation_examples: 16
+decoding:
+  drafts: sampled
+  verification: token
 export:
   to: [vllm, sglang, transformers]

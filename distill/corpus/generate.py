@@ -52,7 +52,7 @@ class Generation:
         if taps is not None and self._wanted():
             replies = min(self.most_tokens - corpus.total("tokens"), self._wanted() * self.data.max_new_tokens)
             size = stored_bytes(int(replies), self.target.embedding.shape[1], len(taps))
-            say(f"Stored states will take {size / 1e6:,.0f} MB for the replies, and as much per token for the prompts.")
+            say(f"Stored states will take up to {size / 1e6:,.0f} MB for the replies; the prompts add their share.")
         with progress("Generating", self._done()) as self.update:
             while wanted := self._wanted():
                 # The first shard is one batch, to learn the pace and the length of a reply.

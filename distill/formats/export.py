@@ -88,6 +88,10 @@ def _serving(engine: str, stored: Stored, folder: Path) -> str:
         return f"target.generate(**inputs, assistant_model=AutoModelForCausalLM.from_pretrained({str(folder)!r}))"
     if engine == "vllm":
         speculation = {"model": str(folder), "method": method, "num_speculative_tokens": depth}
+        if notes["decoding"]["drafts"] == "sampled":
+            speculation["draft_sample_method"] = "probabilistic"
+            if notes["decoding"]["verification"] == "block":
+                speculation["rejection_sample_method"] = "block"
         return shlex.join(["vllm", "serve", target, *pinned, "--speculative-config", json.dumps(speculation)])
     words = ["sglang", "serve", "--model-path", target, *pinned, "--speculative-draft-model-path", str(folder)]
     words += ["--dtype", "bfloat16"]  # SGLang does not cast between the target's dtype and the drafter's

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from distill.errors import DistillError
+from distill.target.attention import fold_heads
 from distill.target.cache import ATTENTION_KINDS, SlotCache, StockCache
 from distill.target.head import find_head
 
@@ -39,6 +40,7 @@ class LanguageModel:
         with torch.no_grad():
             self._probe = torch.arange(3, 27, device=self.device).view(2, 12) * 7 % len(self.head)
             self._probe_logits = model(self._probe, use_cache=False).logits
+            fold_heads(self.config)
             if not self._agrees(self.states(self._probe).final, self._probe_logits, exact=True):
                 raise DistillError(f"The logits of {type(model).__name__} cannot be rebuilt from its final state.")
 
