@@ -25,6 +25,7 @@ from distill.evaluation.tables import read_report
 from distill.files import digest, write_json
 from distill.formats.checkpoint import Stored, save_drafter
 from distill.formats.export import check_engine, check_target, export
+from distill.hardware import describe
 from distill.objectives.formulas import parse
 from distill.output import Output, locked
 from distill.recipe import BUDGETS, Recipe, load_recipe
@@ -64,6 +65,7 @@ class Run:
 
         self.target = target = load_target(recipe.target)
         self.sampler = target.sampler(recipe.sampling)
+        say(f"Loaded {target.name} in {str(target.dtype).removeprefix('torch.')} on {describe(target.device)}.")
         if "bv" in parse(recipe.loss.name) and not 0 < self.sampler.temperature == (
             recipe.loss.temperature or self.sampler.temperature
         ):

@@ -71,14 +71,20 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         raise DistillError(f"{path} should hold keys and values, such as `target: {{model: NAME}}`.")
     changes = dict(map(_override, overrides))
     for section, budgets in BUDGETS.items():  # an override of one budget replaces the recipe's others
-        given = [changes.get(f"{section}.{key}", "") not in NULLS for key in budgets]
-        if any(given) and isinstance(values.get(section), dict):
+        replaced = any(changes.get(f"{section}.{key}", "") not in NULLS for key in budgets)
+        if replaced and isinstance(values.get(section), dict):
             values[section] = {key: value for key, value in values[section].items() if key not in budgets}
     for key, value in changes.items():
         section, dot, field = key.partition(".")
         known = values.get(section)
         values[section] = (known if isinstance(known, dict) else {}) | {field: value} if dot else value
     values = {key: _present(value) if isinstance(value, dict) else value for key, value in _present(values).items()}
+    for key, info in fields(Recipe).items():  # the letter case of a choice means nothing
+        section, _, field = key.partition(".")
+        known = values.get(section)
+        if isinstance(known, dict) and field in known and (_words(info.annotation) or key == "drafter.family"):
+            given = known[field]
+            known[field] = [_lower(item) for item in given] if isinstance(given, list) else _lower(given)
     return validate(Recipe, {"output": f"runs/{path.stem}", "target": {}} | values)
 
 
@@ -144,6 +150,10 @@ def _override(text: str) -> tuple[str, Any]:
     if not equals or not key:
         raise DistillError(f"An override looks like train.steps=100, not '{text}'.")
     return key, _yaml(value, f"The override of {key}") if value.startswith(("[", "{")) else value
+
+
+def _lower(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
 
 
 def _present(values: dict[str, Any]) -> dict[str, Any]:

@@ -129,6 +129,10 @@ def test_serving_commands_keep_odd_folder_names_as_text(tmp_path):
     name, out = saved(tiny.drafter("eagle3", tiny.target()), tmp_path), tmp_path / "it's $(here)"
     speculation = json.loads(shlex.split(export(name, "vllm", out))[-1])
     assert speculation == {"model": str(out), "method": "eagle3", "num_speculative_tokens": 3}
+    config = tmp_path / "drafter/config.json"
+    config.write_text(config.read_text().replace('"argmax"', '"sampled"'))
+    sampled = {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"}
+    assert json.loads(shlex.split(export(name, "vllm", out))[-1]) == speculation | sampled
     words = shlex.split(export(name, "sglang", out))
     flags = dict(zip(words[2::2], words[3::2], strict=True))
     assert (flags["--speculative-draft-model-path"], flags["--speculative-num-draft-tokens"]) == (str(out), "4")

@@ -26,6 +26,16 @@ def test_overrides_are_typed_by_the_schema():
     assert recipe.sampling.temperature is None
 
 
+def test_the_letter_case_of_a_choice_means_nothing():
+    loud = load_recipe("quickstart", ["drafter.family=DSpark", "train.optimizer=AdamW", "export.to=[vLLM]", "output=A"])
+    assert (loud.drafter.family, loud.train.optimizer, loud.export.to, loud.output) == (
+        "dspark",
+        "adamw",
+        ["vllm"],
+        "A",
+    )
+
+
 def test_an_override_of_one_budget_replaces_the_other():
     recipe = load_recipe("quickstart", ["train.steps=5", "data.tokens=1000"])
     assert (recipe.train.steps, recipe.train.minutes, recipe.data.tokens, recipe.data.minutes) == (5, None, 1000, None)

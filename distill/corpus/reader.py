@@ -52,7 +52,8 @@ def _parse(line: str, place: str) -> Prompt:
     elif isinstance(row.get("turns"), list) and row["turns"]:
         given, *later = row["turns"]
     else:
-        raise DistillError(f"{place} needs 'messages', 'prompt' or 'turns'; it has {', '.join(row) or 'no keys'}.")
+        filled = ", ".join(key for key, value in row.items() if value)
+        raise DistillError(f"{place} needs 'messages', 'prompt' or 'turns'; it has {filled or 'no values'}.")
     listed = given if isinstance(given, list) else [{"role": "user", "content": given}]
     messages = [_message(message, place) for message in listed]
     while messages and messages[-1]["role"] == "assistant":  # the target writes the reply anew

@@ -78,11 +78,10 @@ class Trainer:
         self.drafter, self.lesson, self.settings, self.decoding, self.seed = drafter, lesson, settings, decoding, seed
         target, sampler = lesson.target, lesson.sampler
         self.depth = settings.depth or decoding.draft_tokens
+        terms = parse(loss.name)
         self.objective = Objective(
-            parse(loss.name),
-            replace(
-                sampler, temperature=loss.temperature or default_temperature(parse(loss.name), sampler.temperature)
-            ),
+            terms,
+            replace(sampler, temperature=loss.temperature or default_temperature(terms, sampler.temperature)),
             loss.depth_weights or drafter.depth_decay,
             decoding.drafts if sampler.temperature else "argmax",
             torch.zeros(self.depth),
@@ -94,7 +93,8 @@ class Trainer:
         self.micro_tokens = settings.micro_tokens or MICRO_TOKENS[target.device.type]
         name = settings.optimizer or ("adamw" if drafter.pretrained else "muon")
         self.peak_rate = settings.learning_rate or default_rate(name, drafter)
-        self.accelerator = Accelerator(device_placement=False)
+        # Device and precision follow the target, whatever the launcher's config says: float16 would lose gradients.
+        self.accelerator = Accelerator(device_placement=False, mixed_precision="no")
         self.student, self.optimizer = self.accelerator.prepare(
             Student(drafter, self.objective, self.depth),
             Optimizer(drafter, name, self.peak_rate, settings.weight_decay, target.dtype),
