@@ -1,4 +1,4 @@
-# SmolLM2-135M, distilled to draft for SmolLM2-360M. About 15 minutes on two CPU cores.
+# A small base model, distilled to draft for a larger chat model with the same tokenizer.
 target:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 sampling:
@@ -7,7 +7,7 @@ data:
   tokens: 100000
   max_new_tokens: 192
 drafter:
-  init: HuggingFaceTB/SmolLM2-135M-Instruct
+  init: HuggingFaceTB/SmolLM2-135M
 loss:
   name: tv
 train:
