@@ -148,7 +148,8 @@ def test_a_target_that_cannot_be_rewound_is_measured_by_replay(cli, recipe, monk
 def test_eval_and_compare(cli, recipe, target_folder):
     Path("turns.jsonl").write_text('{"turns": ["a", "b"], "category": "[bold]x"}\n{"prompt": "c"}')
     common = "--target", target_folder, "--prompts", "turns.jsonl", "--max-new-tokens", 8
-    assert "[bold]x" in cli("eval", "--drafter", "none", *common)
+    table = cli("eval", "--drafter", "none", *common)
+    assert "[bold]x" in table and "1.00 (one prompt)" in table
     cli("eval", "--drafter", target_folder, *common, "--out", "itself", "--dtype", "float32", "--draft-tokens", 7)
     plain, perfect = (json.loads(Path(folder, "report.json").read_text()) for folder in ("runs/eval-1", "itself"))
     assert (plain["accepted_length"], plain["speedup"], plain["tokens"], plain["rounds"]) == (1, 1, 24, 21)

@@ -66,9 +66,11 @@ def read_report(place: Path) -> dict[str, Any]:
 
 
 def _interval(figures: dict[str, Any] | None) -> str:
-    return (
-        "{:.2f} [{:.2f}, {:.2f}]".format(figures["accepted_length"], *figures["accepted_length_ci"]) if figures else "-"
-    )
+    if not figures:
+        return "-"
+    low, high = figures["accepted_length_ci"]
+    spread = f"[{low:.2f}, {high:.2f}]" if figures["prompts"] > 1 else "(one prompt)"  # resampling it shows no spread
+    return f"{figures['accepted_length']:.2f} {spread}"
 
 
 def _depths(figures: dict[str, Any] | None) -> str:
