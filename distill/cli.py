@@ -2,9 +2,10 @@
 
 import json
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
@@ -16,6 +17,9 @@ from distill.evaluation.tables import print_comparison, print_report
 from distill.files import write_json
 from distill.recipe import load_recipe, validate
 from distill.settings import Dtype, Engine, EvalSettings, RequestSettings
+
+if TYPE_CHECKING:
+    from distill.pipeline import Run
 
 app = typer.Typer(
     help="Distil, measure and export drafters for speculative decoding.",
@@ -39,33 +43,31 @@ Seed = Annotated[int, Option(help="Of the sampler.")]
 Precision = Annotated[Dtype, Option(help="auto is bfloat16 where the hardware has it.")]
 
 
-@app.command()
-def run(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Generate, train, evaluate and export. Run it again and it resumes."""
+def _opened(recipe: str, overrides: list[str] | None) -> "AbstractContextManager[Run]":
     checked = load_recipe(recipe, overrides or ())
     from distill.pipeline import opened
 
-    with opened(checked) as stages:
+    return opened(checked)
+
+
+@app.command()
+def run(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Generate, train, evaluate and export. Run it again and it resumes."""
+    with _opened(recipe, overrides) as stages:
         print_report(stages.all())
 
 
 @app.command()
 def generate(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Write the corpus: the target's own replies."""
-    checked = load_recipe(recipe, overrides or ())
-    from distill.pipeline import opened
-
-    with opened(checked) as stages:
+    with _opened(recipe, overrides) as stages:
         stages.generate()
 
 
 @app.command()
 def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train the drafter, after generating what the corpus lacks."""
-    checked = load_recipe(recipe, overrides or ())
-    from distill.pipeline import opened
-
-    with opened(checked) as stages:
+    with _opened(recipe, overrides) as stages:
         stages.train()
 
 

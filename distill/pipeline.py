@@ -66,9 +66,8 @@ class Run:
         self.target = target = load_target(recipe.target)
         self.sampler = target.sampler(recipe.sampling)
         say(f"Loaded {target.name} in {str(target.dtype).removeprefix('torch.')} on {describe(target.device)}.")
-        if "bv" in parse(recipe.loss.name) and not 0 < self.sampler.temperature == (
-            recipe.loss.temperature or self.sampler.temperature
-        ):
+        serving = self.sampler.temperature
+        if "bv" in parse(recipe.loss.name) and (serving == 0 or recipe.loss.temperature not in (None, serving)):
             raise DistillError("`bv` needs a `sampling.temperature` above 0, and no other `loss.temperature`.")
         first_turns(target, self.suite)
         self.start = init.load(target) if init else None
