@@ -16,7 +16,7 @@ from distill.formats.checkpoint import Stored
 from distill.recipe import validate
 from distill.sampling import Chance
 from distill.settings import DecodingSettings, EvalSettings, RequestSettings, SamplingSettings, TargetSettings
-from distill.target.chat import Messages, prompt_tokens
+from distill.target.chat import Messages
 from distill.target.loading import Target, load_target
 
 FREE_DRAFTERS: dict[str, Proposer | None] = {"none": None, "ngram": Ngram()}
@@ -65,7 +65,7 @@ class Speculator:
     def _run(self, prompts: Sequence[str | Messages], limit: int, seed: int) -> Iterator[tuple[Reply, float]]:
         request = validate(RequestSettings, {"max_new_tokens": limit, "seed": seed})
         chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
-        encoded = [prompt_tokens(self.target.tokenizer, chat) for chat in chats]
+        encoded = [self.target.chat.prompt(chat) for chat in chats]
         began = time.perf_counter()
         for reply in self.decoder.stream(encoded, request.max_new_tokens, Chance(request.seed, self.target.device)):
             yield reply, began

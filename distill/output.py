@@ -12,6 +12,7 @@ from distill.console import say
 from distill.errors import DistillError
 from distill.files import check_format, differences, read_json, write_json, write_text
 from distill.recipe import BUDGETS, Recipe
+from distill.settings import DataSettings, DecodingSettings
 
 FORMAT = 1
 WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoint.pt", "drafter", "report.json", "export")
@@ -24,7 +25,8 @@ FREE_KEYS = {  # these may change while a run goes on
     # The corpus's own identity covers these, by their effect rather than their spelling.
     "target": True,
     "sampling": True,
-    "data": {"batch_size", "corpus", "source", "max_length", "max_new_tokens"},
+    "data": set(DataSettings.model_fields) - {*BUDGETS["data"], "validation", "states"},
+    "decoding": set(DecodingSettings.model_fields) - {"draft_tokens", "drafts", "verification"},
 }
 
 

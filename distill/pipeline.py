@@ -58,7 +58,7 @@ class Run:
         if PartialState().num_processes > 1:
             raise DistillError("This release trains in one process. Launch it with `--num_processes 1`.")
         self.suite = load_suite(recipe.eval)
-        prompts = PromptSource(recipe.data.source, self.suite)
+        prompts = PromptSource(recipe.data, self.suite)
         init = Stored(recipe.drafter.init) if recipe.drafter.init else None
         self.family = family_class(init.family if init else recipe.drafter.family or DEFAULT_FAMILY)
         self._check_family(init)

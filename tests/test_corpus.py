@@ -28,7 +28,7 @@ def generation(folder, texts=None, target=None, sampler=None, **settings):
     folder.mkdir(exist_ok=True)
     path.write_text("\n".join(json.dumps({"prompt": text}) for text in texts or [f"q{'x' * i}" for i in range(20)]))
     data = DataSettings(**{"max_new_tokens": 10, "batch_size": 4} | settings)
-    source = PromptSource(str(path))
+    source = PromptSource(DataSettings(source=str(path)))
     return Generation(folder / "corpus", target or tiny.target(), source, sampler or Sampler(0.7), data, 0)
 
 
@@ -80,11 +80,11 @@ def test_the_suite_shares_no_phrase_with_the_seeds():
 
 def test_evaluation_prompts_are_not_trained_on():
     seeds = read_prompts(bundled("data") / "seed-prompts.jsonl")
-    assert {p.place for p in PromptSource(None, seeds[:5]).prompts} == {p.place for p in seeds[5:]}
+    assert {p.place for p in PromptSource(DataSettings(), seeds[:5]).prompts} == {p.place for p in seeds[5:]}
 
 
 def test_after_the_seeds_the_target_writes_its_own_prompts():
-    target, source = tiny.target(), PromptSource(None)
+    target, source = tiny.target(), PromptSource(DataSettings())
     whole, last, written = (
         source.take(target, start, 2, 4, tiny.chance())[i] for start, i in ((0, 0), (599, 0), (599, 1))
     )

@@ -5,7 +5,7 @@ import torch
 from distill import hardware
 from distill.errors import DistillError
 from distill.settings import TargetSettings
-from distill.target.chat import open_turn_tokens, prompt_tokens
+from distill.target.chat import Chat
 from distill.target.loading import Target, load_target
 
 TOKENS = torch.randint(258, (2, 14), generator=torch.Generator().manual_seed(0))
@@ -69,9 +69,7 @@ def test_a_checkpoint_with_missing_weights_is_refused(tmp_path):
 
 def test_prompts_are_rendered_as_serving_would():
     tokenizer, chat = tiny.tokenizer(), [{"role": "user", "content": "Hi {{ x }}"}]
-    assert (
-        prompt_tokens(tokenizer, chat) == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    )
-    assert tokenizer.decode(open_turn_tokens(tokenizer, "Write a")) == "<s>u:Write a"
+    assert Chat(tokenizer).prompt(chat) == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert tokenizer.decode(Chat(tokenizer).open_turn("Write a")) == "<s>u:Write a"
     tokenizer.chat_template = None
-    assert tokenizer.decode(prompt_tokens(tokenizer, chat)) == "Hi {{ x }}"
+    assert tokenizer.decode(Chat(tokenizer).prompt(chat)) == "Hi {{ x }}"

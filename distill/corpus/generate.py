@@ -15,7 +15,6 @@ from distill.errors import DistillError
 from distill.files import digest
 from distill.sampling import Chance, Sampler
 from distill.settings import DataSettings
-from distill.target.chat import prompt_tokens
 from distill.target.loading import Target
 
 SELF_WRITTEN_TOKENS = 1_000_000
@@ -115,7 +114,7 @@ class Generation:
         target, config = self.target, self.target.config
         longest = max(self.source.prompts, key=lambda prompt: sum(len(m["content"]) for m in prompt.messages))
         text = "".join(message["content"] for message in longest.messages)
-        prompt = len(prompt_tokens(target.tokenizer, [{"role": "user", "content": text}]))
+        prompt = len(target.chat.prompt([{"role": "user", "content": text}]))
         slots = min(self.max_length, prompt + self.data.max_new_tokens)
         _, kv_heads, d = target.attention
         row = slots * 2 * config.num_hidden_layers * kv_heads * d * target.dtype.itemsize

@@ -12,7 +12,7 @@ from distill.decoding.loop import Decoder
 from distill.errors import DistillError
 from distill.files import bundled, digest
 from distill.sampling import Chance, Sampler
-from distill.target.chat import open_turn_tokens, prompt_tokens
+from distill.settings import DataSettings
 from distill.target.loading import Target
 
 WRITER = Sampler(temperature=0.9, min_p=0.03)  # warmer than serving, for variety, but without the tail's nonsense
@@ -28,8 +28,9 @@ class Request:
 class PromptSource:
     """An endless, shuffled sequence. A file repeats; the seeds come once as they are, then only as openings."""
 
-    def __init__(self, source: str | None, evaluation: Sequence[Prompt] = ()) -> None:
+    def __init__(self, data: DataSettings, evaluation: Sequence[Prompt] = ()) -> None:
         """Prompts that are also in `evaluation` are left out, or the report would flatter the drafter."""
+        source = data.source
         self.self_written = not source
         given = read_prompts(Path(source).expanduser() if source else bundled("data") / "seed-prompts.jsonl")
         banned = {digest(prompt.messages) for prompt in evaluation}
@@ -52,7 +53,7 @@ class PromptSource:
 
 def encode(target: Target, prompt: Prompt) -> list[int]:
     try:
-        return prompt_tokens(target.tokenizer, prompt.messages)
+        return target.chat.prompt(prompt.messages)
     except DistillError as error:
         raise DistillError(f"{prompt.place}: {error}") from None
 
@@ -63,7 +64,7 @@ def _rewrite(target: Target, seeds: list[Prompt], rng: random.Random, batch_size
     for seed in seeds:
         words = re.findall(r"\s*\S+", seed.messages[0]["content"])
         openings.append("".join(words[: rng.randint(3, max(3, min(24, len(words) // 2)))]))
-    starts = [open_turn_tokens(target.tokenizer, opening)[: target.position_limit - 1] for opening in openings]
+    starts = [target.chat.open_turn(opening)[: target.position_limit - 1] for opening in openings]
     replies = Decoder(target, WRITER, target.stop_tokens, batch_size=batch_size).generate(
         starts, WRITTEN_TOKENS, chance
     )

@@ -25,7 +25,7 @@ def save_drafter(drafter: Drafter, target: Target, sampler: Sampler, decoding: D
     notes = {
         "format": FORMAT,
         "family": drafter.family,
-        "target": {"model": target.name, "revision": target.revision},
+        "target": target.remembered(),
         "target_traits": target.traits(),
         "taps": drafter.taps,
         "sampling": asdict(sampler),

@@ -17,19 +17,29 @@ from distill.console import console
 from distill.errors import DistillError
 from distill.sampling import Sampler
 from distill.settings import SamplingSettings, TargetSettings
+from distill.target.chat import Chat
 from distill.target.linear import pack_linears
 from distill.target.model import LanguageModel
 
 
 class Target(LanguageModel):
-    def __init__(self, model: Any, tokenizer: Any, name: str, revision: str | None = None) -> None:
-        self.tokenizer, self.name, self.revision = tokenizer, name, revision
+    def __init__(self, model: Any, tokenizer: Any, settings: TargetSettings | str) -> None:
+        self.settings = settings = TargetSettings(model=settings) if isinstance(settings, str) else settings
+        self.tokenizer, self.name, self.revision = tokenizer, settings.model, settings.revision
+        self.chat = Chat.of(tokenizer, settings)
         self.size = sum(parameter.numel() for parameter in model.parameters())
         self.fingerprint = _fingerprint(model)
         pack_linears(model.requires_grad_(False), keep=model.get_output_embeddings())
         super().__init__(model)
         stops = model.generation_config.eos_token_id
         self.stop_tokens = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id} - {None}
+
+    def unload(self) -> None:
+        """Frees the layers, keeping the embedding and the head. They are loaded again when a pass needs them."""
+
+    def remembered(self) -> dict[str, Any]:
+        """The settings that a drafter carries, to load this target again."""
+        return self.settings.model_dump(exclude={"dtype"}, exclude_defaults=True) | {"revision": self.revision}
 
     def traits(self) -> dict[str, Any]:
         """What an export needs to know about the target without loading it."""
@@ -57,7 +67,9 @@ def load_target(settings: TargetSettings) -> Target:
     model = load_model(settings.model, hardware.compute_dtype(settings.dtype, device), settings.revision)
     folder = Path(settings.model).expanduser()
     name = str(folder.resolve()) if folder.is_dir() else settings.model
-    return Target(model.to(device), load_tokenizer(name, settings.revision), name, settings.revision)
+    return Target(
+        model.to(device), load_tokenizer(name, settings.revision), settings.model_copy(update={"model": name})
+    )
 
 
 def load_model(name: str, dtype: torch.dtype, revision: str | None = None) -> Any:

@@ -1,13 +1,11 @@
-"""The commands. Heavy imports wait until a command has checked its input."""
+"""The commands that decode with a drafter, and compare the results."""
 
 import json
 import sys
-from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
 from typer import Argument, Option
 
 import distill
@@ -15,21 +13,12 @@ from distill.console import say
 from distill.errors import DistillError
 from distill.evaluation.tables import print_comparison, print_report
 from distill.files import write_json
-from distill.recipe import load_recipe, validate
-from distill.settings import Dtype, Engine, EvalSettings, RequestSettings
+from distill.recipe import validate
+from distill.settings import Dtype, EvalSettings, RequestSettings
 
 if TYPE_CHECKING:
-    from distill.pipeline import Run
+    pass
 
-app = typer.Typer(
-    help="Distil, measure and export drafters for speculative decoding.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-RecipeName = Annotated[str, Argument(metavar="RECIPE", help="A YAML file, or the name of a bundled recipe.")]
-Overrides = Annotated[list[str] | None, Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe.")]
 DrafterName = Annotated[str, Option(help="A folder, a hub name, ngram or none.")]
 TargetName = Annotated[str | None, Option(help="A folder or hub name. Default: the one the drafter remembers.")]
 Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the drafter's, or else the target's.")]
@@ -43,35 +32,6 @@ Seed = Annotated[int, Option(help="Of the sampler.")]
 Precision = Annotated[Dtype, Option(help="auto is bfloat16 where the hardware has it.")]
 
 
-def _opened(recipe: str, overrides: list[str] | None) -> "AbstractContextManager[Run]":
-    checked = load_recipe(recipe, overrides or ())
-    from distill.pipeline import opened
-
-    return opened(checked)
-
-
-@app.command()
-def run(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Generate, train, evaluate and export. Run it again and it resumes."""
-    with _opened(recipe, overrides) as stages:
-        print_report(stages.all())
-
-
-@app.command()
-def generate(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Write the corpus: the target's own replies."""
-    with _opened(recipe, overrides) as stages:
-        stages.generate()
-
-
-@app.command()
-def train(recipe: RecipeName, overrides: Overrides = None) -> None:
-    """Train the drafter, after generating what the corpus lacks."""
-    with _opened(recipe, overrides) as stages:
-        stages.train()
-
-
-@app.command("eval")
 def evaluate(
     drafter: DrafterName,
     target: TargetName = None,
@@ -106,7 +66,6 @@ def evaluate(
     say(f"Wrote {out / 'report.json'}.")
 
 
-@app.command()
 def complete(
     drafter: DrafterName,
     prompt: Annotated[str, Option(help="The user's message.")],
@@ -139,7 +98,6 @@ def complete(
     say(f"{len(so_far.token_ids)} tokens in {so_far.seconds:.1f} s; accepted length {length:.2f}.")
 
 
-@app.command()
 def compare(
     reports: Annotated[list[Path], Argument(metavar="REPORT_DIR...", help="Folders with a report.json.")],
 ) -> None:
@@ -147,21 +105,4 @@ def compare(
     print_comparison(reports)
 
 
-@app.command()
-def export(
-    drafter: Annotated[str, Argument(help="The folder of a drafter that draft-distill trained.")],
-    to: Annotated[Engine, Option(help="The engine.")],
-    out: Annotated[Path, Option(help="A new or empty folder, or an earlier export.")],
-) -> None:
-    """Write a drafter for an engine, and print the command that serves it."""
-    from distill.formats.export import export as write
-
-    print(write(drafter, to, out))
-
-
-def main() -> None:
-    try:
-        app(prog_name="distill")
-    except (DistillError, OSError) as error:
-        say(f"Error: {error}")
-        sys.exit(2)
+COMMANDS = (evaluate, complete, compare)

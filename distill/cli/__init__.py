@@ -1,0 +1,27 @@
+"""The commands. Heavy imports wait until a command has checked its input."""
+
+import sys
+
+import typer
+
+from distill.cli import exporting, inspecting, measuring, stages
+from distill.console import say
+from distill.errors import DistillError
+
+app = typer.Typer(
+    help="Distil, measure and export drafters for speculative decoding.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+for command in (*stages.COMMANDS, *inspecting.COMMANDS, *measuring.COMMANDS, *exporting.COMMANDS):
+    app.command({"evaluate": "eval"}.get(command.__name__))(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="distill")
+    except (DistillError, OSError) as error:
+        say(f"Error: {error}")
+        sys.exit(2)

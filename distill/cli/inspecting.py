@@ -1,0 +1,3 @@
+"""The command that shows what a data file trains on."""
+
+COMMANDS = ()
