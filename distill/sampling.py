@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-NUCLEUS_GUESS = 256  # top-p looks at this many tokens first, and at more only if they are too few
+NUCLEUS_GUESS = 256  # on a CPU, top-p looks at this many tokens first, and at more only if they are too few
 CPU_ROWS = 8  # rows sampled at once on a CPU, so that they stay in its cache
 
 
@@ -20,8 +20,8 @@ class Chance:
 
     def draw(self, weights: Tensor) -> Tensor:
         """[..., V] weights, which need not sum to 1 → [...] indices."""
-        if weights.is_cuda:
-            return torch.multinomial(weights.flatten(0, -2), 1, generator=self.generator).view(weights.shape[:-1])
+        if weights.is_cuda:  # the first of many exponential clocks to ring; `multinomial` without its checks
+            return (weights / torch.empty_like(weights).exponential_(generator=self.generator)).argmax(-1)
         # Inverting the distribution function is 40 times faster than `multinomial` on a CPU.
         cumulative = weights.cumsum(-1)
         total = cumulative[..., -1:]
@@ -58,7 +58,7 @@ class Sampler:
         if 0 < self.top_k < p.shape[-1]:
             p = _keep_from(p, p.topk(self.top_k).values[..., -1:])
         if self.top_p < 1:
-            top = p.topk(min(p.shape[-1], self.top_k or NUCLEUS_GUESS)).values
+            top = p.topk(min(p.shape[-1], self.top_k or (p.shape[-1] if p.is_cuda else NUCLEUS_GUESS))).values
             while not self.top_k and top.shape[-1] < p.shape[-1] and (top.sum(-1) < self.top_p).any():
                 top = p.topk(min(p.shape[-1], 8 * top.shape[-1])).values
             last = (top.cumsum(-1)[..., :-1] < self.top_p).sum(-1, keepdim=True)

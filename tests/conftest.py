@@ -32,3 +32,8 @@ def recipe(tmp_path, target_folder, monkeypatch):
         eval: {{prompts: eval.jsonl, max_new_tokens: 12}}
     """)
     return path
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

@@ -3,7 +3,7 @@ import tiny
 import torch
 
 from distill.decoding.loop import Decoder
-from distill.drafters.ngram import Lookup, Ngram
+from distill.drafters.ngram import Ngram
 from distill.drafters.standalone import Standalone
 from distill.errors import DistillError
 from distill.evaluation.counters import Counters, gain, summarise
@@ -104,9 +104,10 @@ def test_a_cache_that_cannot_be_rewound_is_refused_but_decodes_plainly():
     ids=["longest match", "latest match", "cycle", "none"],
 )
 def test_ngram_lookup(tokens, expected):
-    lookup = Lookup()
-    lookup.extend(tokens)
-    assert lookup.continuation(3) == expected
+    session, row = Ngram().session(1, 16), slice(0, 1)
+    session.observe(row, torch.tensor([tokens]), None, torch.tensor([len(tokens) - 1]))
+    draft = session.propose(row, 3, None, tiny.chance())
+    assert draft.tokens[0, : draft.counts[0]].tolist() == expected
 
 
 def test_accepted_length_pools_the_rounds():

@@ -68,6 +68,25 @@ def test_a_round_followed_by_the_target_is_the_target(rule, sampler, cut):
         assert total[text] == pytest.approx(chance_of(text, p, sampler), abs=1e-6)
 
 
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_a_tree_followed_by_the_target_is_the_target(sampler):
+    p, total = Table(0), defaultdict(float)
+    nodes = [(), (1,), (0,), (1, 2), (0, 0), (1, 1), (1, 2, 0), (2,)]  # the last is padding
+    parents = torch.tensor([[nodes.index(node[:-1]) for node in nodes[1:]]])
+    draft = Draft(torch.tensor([[node[-1] for node in nodes[1:]]]), torch.tensor([6]), parents=parents)
+
+    def run(chance):
+        last, following = verify(torch.stack([p(node) for node in nodes])[None], draft, sampler, chance, "token", 3)
+        assert last < 7
+        return (*nodes[int(last)], int(following))
+
+    for emitted, probability in outcomes(run).items():
+        for rest in product(range(3), repeat=4 - len(emitted)):
+            total[emitted + rest] += probability * chance_of(emitted + rest, p, sampler, len(emitted))
+    for text in product(range(3), repeat=4):
+        assert total[text] == pytest.approx(chance_of(text, p, sampler), abs=1e-6)
+
+
 def test_block_verification_accepts_more_than_token_wise():
     def mean(rule):
         return sum(len(text) * share for text, share in one_round(Table(2), Table(3), Sampler(2.0), rule, 3).items())
@@ -85,17 +104,22 @@ def test_top_k_on_both_sides_gives_the_truncated_target(rule):
 
 
 @pytest.mark.parametrize(
-    ("name", "drafts", "rule", "sampler"),
+    ("name", "shape", "sampler"),
     [
-        ("standalone", "sampled", "token", Sampler(3.0, top_k=2)),
-        ("standalone", "sampled", "block", Sampler(3.0, top_p=0.6)),
-        ("eagle3", "sampled", "block", Sampler(3.0, top_k=2)),
-        ("dspark", "sampled", "token", Sampler(3.0, top_k=2)),
-        ("dflash", "argmax", "token", Sampler(3.0, top_p=0.6)),
-        ("ngram", "argmax", "token", Sampler(3.0)),
+        ("standalone", {"drafts": "sampled", "verification": "token"}, Sampler(3.0, top_k=2)),
+        ("standalone", {"drafts": "sampled"}, Sampler(3.0, top_p=0.6)),
+        ("standalone", {"drafts": "sampled", "confidence": 0.33}, Sampler(3.0, top_k=2)),
+        ("standalone", {"tree_nodes": 4}, Sampler(3.0)),
+        ("eagle3", {"drafts": "sampled"}, Sampler(3.0, top_k=2)),
+        ("eagle3", {"tree_nodes": 5}, Sampler(3.0, top_k=2)),
+        ("dspark", {"drafts": "sampled", "verification": "token"}, Sampler(3.0, top_k=2)),
+        ("dspark", {"drafts": "sampled", "confidence": 0.3}, Sampler(3.0, top_k=2)),
+        ("dspark", {"tree_nodes": 6, "lookup": False, "confidence": 0.1}, Sampler(3.0)),
+        ("dflash", {}, Sampler(3.0, top_p=0.6)),
+        ("ngram", {}, Sampler(3.0)),
     ],
 )
-def test_the_whole_decoder_on_a_real_model(name, drafts, rule, sampler):
+def test_the_whole_decoder_on_a_real_model(name, shape, sampler):
     target, uncached, prompt = tiny.target(vocab_size=3), tiny.model(vocab_size=3), [2, 0, 1, 2, 0]
     if name == "standalone":
         drafter = Standalone(tiny.model(seed=5, vocab_size=3, num_hidden_layers=1), target)
@@ -105,9 +129,7 @@ def test_the_whole_decoder_on_a_real_model(name, drafts, rule, sampler):
             if name == "ngram"
             else tiny.drafter(name, target, 2, 2 if name == "eagle3" else None, start="random")
         )
-    decoder = Decoder(
-        target, sampler, set(), drafter, DecodingSettings(draft_tokens=2, drafts=drafts, verification=rule)
-    )
+    decoder = Decoder(target, sampler, set(), drafter, DecodingSettings(draft_tokens=2, **shape))
     found = outcomes(lambda chance: tuple(decoder.generate([prompt], 3, chance)[0].tokens))
 
     @torch.no_grad()

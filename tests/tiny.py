@@ -89,12 +89,12 @@ def prompts(count, vocabulary=258, seed=0):
 
 def examples(of, sampler, count=6, limit=14, seed=0):
     starts, limits = prompts(count, len(of.head), seed), [limit - i % 4 for i in range(count)]
-    replies = Decoder(of, sampler, set(), batch_size=64).generate(starts, limits, chance(seed))
+    replies = Decoder(of, sampler, set(), batch_size=64).generate(starts, limits, chance(seed, of.device))
     return [Example.of(reply.prompt, reply.tokens, reply.index) for reply in replies]
 
 
-def chance(seed=0):
-    return Chance(seed, torch.device("cpu"))
+def chance(seed=0, device="cpu"):
+    return Chance(seed, torch.device(device))
 
 
 def drafter(family, of, depth=3, vocabulary=None, noise=0.05, **settings):
@@ -103,14 +103,17 @@ def drafter(family, of, depth=3, vocabulary=None, noise=0.05, **settings):
         made = Standalone(model(vocab_size=len(of.head)), of)
     else:
         kind, chosen = family_class(family), DrafterSettings(**settings)
-        source, mass = OnlineStates(of, kind.choose_taps(of, chosen)), torch.ones(len(of.head)) / len(of.head)
+        source, mass = (
+            OnlineStates(of, kind.choose_taps(of, chosen)),
+            torch.ones(len(of.head), device=of.device) / len(of.head),
+        )
         torch.manual_seed(1)
         made = kind.create(of, chosen, depth, lambda: draw_sample(examples(of, Sampler(), 32), source, mass))
     for parameter in made.parameters():
         if parameter.requires_grad:
             parameter.data += noise * torch.randn_like(parameter) * (parameter.std(correction=0) + 0.1)
     if vocabulary:
-        made.restrict(torch.randperm(len(of.head))[:vocabulary])
+        made.restrict(torch.randperm(len(of.head))[:vocabulary].to(of.device))
     return made
 
 

@@ -1,16 +1,15 @@
-"""The decoding loop: draft, verify, commit. Without a drafter it is plain decoding."""
+"""The decoding loop: prompts in, replies out, in a batch that is refilled. Without a drafter it is plain decoding."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
-from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from distill.decoding.verify import verify
-from distill.drafters.session import Draft, Proposer
+from distill.decoding.graphs import BURST, Graphs
+from distill.decoding.round import Outcome, Rounds
+from distill.drafters.session import Proposer
 from distill.errors import DistillError
 from distill.sampling import Chance, Sampler
 from distill.settings import DecodingSettings
@@ -29,6 +28,8 @@ class Reply:
     limit: int
     tokens: list[int] = field(default_factory=list)
     accepted: list[int] = field(default_factory=list)  # drafted tokens emitted, per round; the prefill is no round
+    ranks: list[list[int]] = field(default_factory=list)  # per drafted round: the kept tokens' places in the draft
+    rejected: list[list[int]] = field(default_factory=list)  # and how the draft went on after them
     finish_reason: str | None = None  # "stop" or "length"
     states: States | None = None  # of every token but the last, if they were asked for
 
@@ -47,6 +48,8 @@ class Decoder:
         # Asking for the tier runs its check, which is better done now than inside someone's timing.
         if self.target.tier == "forward" and self.drafter:
             raise DistillError("This target's cache cannot be rewound, so it cannot verify drafts in this decoder.")
+        if self.target.tier == "single" and self.drafter and self.settings.tree_nodes:
+            raise DistillError("This target has recurrent layers, which verify chains but not trees.")
         if self.drafter and self.settings.draft_tokens > self.drafter.max_depth:
             raise DistillError(f"This drafter proposes at most {self.drafter.max_depth} tokens in a round.")
 
@@ -56,8 +59,17 @@ class Decoder:
         return sorted(replies, key=lambda reply: reply.index)
 
     @torch.no_grad()
-    def stream(self, prompts: Sequence[list[int]], limit: int | Sequence[int], chance: Chance) -> Iterator[Reply]:
-        """Yields a reply each time it grows, by at most `limit` tokens in all."""
+    def stream(
+        self,
+        prompts: Sequence[list[int]],
+        limit: int | Sequence[int],
+        chance: Chance,
+        clock: dict[str, float] | None = None,
+    ) -> Iterator[Reply]:
+        """Yields a reply each time it grows, by at most `limit` tokens in all.
+
+        Seconds spent on "draft" and "verify" are added to `clock`, which on a GPU means going without CUDA graphs.
+        """
         replies, positions = [], self.target.position_limit
         limits = [limit] * len(prompts) if isinstance(limit, int) else limit
         for index, (prompt, most) in enumerate(zip(prompts, limits, strict=True)):
@@ -67,90 +79,69 @@ class Decoder:
         if not replies:
             return
         waiting = deque(sorted(replies, key=lambda reply: -len(reply.prompt)))  # like lengths waste little padding
-        batch = Batch(self, replies, chance)
+        batch = Batch(self, replies, chance, clock)
         while waiting or batch.replies:
             if batch.free >= batch.size * REFILL_AT[self.target.device.type]:
                 while waiting and batch.free:
                     count = min(len(waiting), batch.free, max(1, PREFILL_TOKENS // len(waiting[0].prompt)))
                     yield from batch.prefill([waiting.popleft() for _ in range(count)])
             if batch.replies:
-                yield from batch.round()
+                yield from batch.advance()
 
 
 class Batch:
-    """The replies in progress. Row `i` of the cache, of the drafter's session and of `seen` belongs to `replies[i]`."""
+    """The replies in progress. Row `i` of the rounds belongs to `replies[i]`."""
 
-    def __init__(self, decoder: Decoder, replies: list[Reply], chance: Chance) -> None:
-        self.decoder, self.target, self.chance = decoder, decoder.target, chance
-        drafter, sampler = decoder.drafter, decoder.sampler
-        self.size = min(decoder.batch_size, len(replies)) if self.target.tier == "batched" else 1
-        self.depth = decoder.settings.draft_tokens if drafter else 0
-        slots = max(len(reply.prompt) + reply.limit for reply in replies) + 2 * (self.depth + 1)
-        self.cache = self.target.new_cache(self.size, slots, self.depth)
-        self.session = drafter.session(self.size, slots) if drafter else None
-        self.taps = drafter.taps if drafter else decoder.keep_taps or ()
-        self.draft_sampler = sampler if decoder.settings.drafts == "sampled" and sampler.temperature else None
-        self.seen: Tensor | None = None  # [rows, V] tokens so far, for the repetition penalty
-        if sampler.repetition_penalty != 1:
-            self.seen = torch.zeros(self.size, len(self.target.head), dtype=torch.bool, device=self.target.device)
+    def __init__(self, decoder: Decoder, replies: list[Reply], chance: Chance, clock: dict[str, float] | None) -> None:
+        self.decoder, target, drafter = decoder, decoder.target, decoder.drafter
+        self.size = min(decoder.batch_size, len(replies)) if target.tier == "batched" else 1
+        taps = drafter.taps if drafter else decoder.keep_taps or ()
+        length = max(len(reply.prompt) + reply.limit for reply in replies)
+        self.rounds = Rounds(target, decoder.sampler, drafter, decoder.settings, taps, self.size, length, chance)
+        self.rounds.clock = clock
+        self.graphs = Graphs(self.rounds) if clock is None and Graphs.suit(target) else None
         self.replies: list[Reply] = []
 
     @property
     def free(self) -> int:
         return self.size - len(self.replies)
 
-    def prefill(self, replies: list[Reply]) -> list[Reply]:
-        rows = slice(len(self.replies), len(self.replies) + len(replies))
+    def prefill(self, replies: list[Reply]) -> Iterator[Reply]:
+        rows, device = slice(len(self.replies), len(self.replies) + len(replies)), self.decoder.target.device
         self.replies += replies
-        prompts = [self._tensor(reply.prompt) for reply in replies]
-        tokens, counts = pad_sequence(prompts, batch_first=True), self._tensor([len(prompt) for prompt in prompts])
-        states = self.target.extend(self.cache, rows, tokens, self.taps)
-        logits = self.target.head(states.final[torch.arange(len(replies)), counts - 1])
-        if self.seen is not None:
-            for seen, prompt in zip(self.seen[rows], prompts, strict=True):
-                seen.fill_(False).index_fill_(0, prompt, True)
-            logits = self.decoder.sampler.penalise(logits, self.seen[rows])
-        return self._commit(rows, tokens, states, counts, self.decoder.sampler.sample(logits, self.chance))
+        tokens = pad_sequence([torch.tensor(reply.prompt) for reply in replies], batch_first=True).to(device)
+        counts, limits = torch.tensor([(len(reply.prompt), reply.limit) for reply in replies], device=device).T
+        yield from self._record(replies, self.rounds.prefill(rows, tokens, counts, limits))
+        self._retire()
 
-    def round(self) -> list[Reply]:
-        rows, sampler = slice(0, len(self.replies)), self.decoder.sampler
-        anchors = self._tensor([reply.tokens[-1:] for reply in self.replies])  # [B, 1]
-        if self.session:
-            draft = self.session.propose(rows, self.depth, self.draft_sampler, self.chance)
+    def advance(self) -> Iterator[Reply]:
+        """One round; or with CUDA graphs a burst of them, before the host looks at any."""
+        if self.graphs:
+            longest = max(len(reply.prompt) + len(reply.tokens) for reply in self.replies)
+            most = max(reply.limit - len(reply.tokens) for reply in self.replies)
+            outcomes = self.graphs.burst(len(self.replies), longest, min(BURST, most))
         else:
-            draft = Draft(anchors[:, :0], torch.zeros_like(anchors[:, 0]))
-        tokens = torch.cat([anchors, draft.tokens], 1)  # [B, K + 1]
-        states = self.target.extend(self.cache, rows, tokens, self.taps)
-        logits = self.target.head(states.final)
-        if self.seen is not None:
-            slot = torch.arange(tokens.shape[1], device=tokens.device)
-            so_far = tokens[:, slot.minimum(slot[:, None])]  # [B, K + 1, K + 1] the tokens up to each slot
-            seen = self.seen[rows, None].expand_as(logits).scatter(2, so_far, True)
-            logits = sampler.penalise(logits, seen)
-        kept, following = verify(logits, draft, sampler, self.chance, self.decoder.settings.verification)
-        if self.seen is not None:
-            self.seen[rows] = seen[torch.arange(len(kept)), kept]
-        return self._commit(rows, tokens, states, kept + 1, following)
+            outcomes = [self.rounds.round(slice(0, len(self.replies)))]
+        for outcome in outcomes:
+            yield from self._record(self.replies, outcome)
+        self._retire()
 
-    def _commit(self, rows: slice, tokens: Tensor, states: States, counts: Tensor, following: Tensor) -> list[Reply]:
-        """Each row keeps the first `counts` of the tokens that the target has just seen, and then `following`."""
-        self.cache.commit(rows, counts)
-        width = int(counts.max())
-        tokens = pad(tokens[:, :width], (0, 1)).scatter(1, counts[:, None], following[:, None])
-        if self.session:
-            self.session.observe(rows, tokens, states.taps[:, :width], counts)
-        grown = self.replies[rows]
-        for row, (reply, line, count) in enumerate(zip(grown, tokens.tolist(), counts.tolist(), strict=True)):
+    def _record(self, replies: list[Reply], outcome: Outcome) -> Iterator[Reply]:
+        lines, counts = outcome.line.tolist(), outcome.counts.tolist()
+        drafts = _drafts(outcome) if self.decoder.drafter else []
+        for row, (reply, line, count) in enumerate(zip(replies, lines, counts, strict=False)):
+            if reply.finish_reason:  # earlier in this burst
+                continue
             if self.decoder.keep_taps is not None:
-                _keep_states(reply, states[row, :count])
+                _keep_states(reply, outcome.states[row, :count])
             if reply.tokens:
                 reply.accepted.append(min(count - 1, self._emit(reply, line[1 : count + 1])))
             else:
                 self._emit(reply, [line[count]])
-        for row in reversed(range(len(self.replies))):
-            if self.replies[row].finish_reason:
-                self._retire(row)
-        return grown
+            if drafts:
+                reply.ranks.append(drafts[row][0])
+                reply.rejected.append(drafts[row][1] if reply.accepted[-1] == count - 1 else [])
+            yield reply
 
     def _emit(self, reply: Reply, tokens: list[int]) -> int:
         """Appends tokens up to a stop token or the limit, and says how many."""
@@ -161,19 +152,31 @@ class Batch:
                 return count
         return len(tokens)
 
-    def _retire(self, row: int) -> None:
-        """The last row takes the finished one's place, so that the rows in use stay contiguous."""
-        last = len(self.replies) - 1
-        self.cache.move(last, row)
-        if self.session:
-            self.session.move(last, row)
-        if self.seen is not None:
-            self.seen[row] = self.seen[last]
-        self.replies[row] = self.replies[last]
-        self.replies.pop()
+    def _retire(self) -> None:
+        """The last row takes a finished one's place, so that the rows in use stay contiguous."""
+        for row in reversed(range(len(self.replies))):
+            if self.replies[row].finish_reason:
+                self.rounds.move(len(self.replies) - 1, row)
+                self.replies[row] = self.replies[-1]
+                self.replies.pop()
 
-    def _tensor(self, values: list) -> Tensor:
-        return torch.tensor(values, dtype=torch.long, device=self.target.device)
+
+def _drafts(outcome: Outcome) -> list[tuple[list[int], list[int]]]:
+    """For each row, the places of the kept tokens, and the likeliest way on from them, which the target turned down."""
+    if not (draft := outcome.draft):
+        return []
+    chain = [range(draft.tokens.shape[1] + 1)] * len(draft.tokens)
+    paths, parents = (chain if x is None else x.tolist() for x in (outcome.path, draft.parents))
+    found = []
+    for tokens, real, above, path, count in zip(
+        draft.tokens.tolist(), draft.counts.tolist(), parents, paths, outcome.counts.tolist(), strict=True
+    ):
+        node, rejected = path[count - 1], []
+        for index in range(node, real):
+            if above[index] == node:
+                node, rejected = index + 1, [*rejected, tokens[index]]
+        found.append((list(path[1:count]), rejected))
+    return found
 
 
 def _keep_states(reply: Reply, new: States) -> None:

@@ -1,7 +1,7 @@
 """Verification rules. Under each, the output is distributed exactly as the target's own.
 
-A rule takes the target's logits [B, K + 1, V] after the anchor and after each drafted token. It returns how many
-drafted tokens each row keeps [B], and the token that follows them [B].
+A rule takes the target's logits [B, K + 1, V] after the anchor and after each drafted token. It returns the last
+token that each row keeps [B], counted from the anchor at 0, and the token that follows it [B].
 """
 
 import torch
@@ -10,15 +10,15 @@ from torch.nn.functional import pad
 
 from distill.drafters.session import Draft
 from distill.sampling import Chance, Sampler
+from distill.target.static import peek
 
 
-def verify(logits: Tensor, draft: Draft, sampler: Sampler, chance: Chance, rule: str) -> tuple[Tensor, Tensor]:
+def verify(
+    logits: Tensor, draft: Draft, sampler: Sampler, chance: Chance, rule: str, depth: int = 0
+) -> tuple[Tensor, Tensor]:
     real = torch.arange(draft.tokens.shape[1], device=logits.device) < draft.counts[:, None]  # [B, K]
     if draft.q is None:
-        # The token-wise rule for a one-hot q: sample the target, and keep the draft for as long as it agrees.
-        sampled = sampler.sample(logits, chance)
-        kept = _leading(real & (sampled[:, :-1] == draft.tokens))
-        return kept, _at(sampled, kept)
+        return _walk(logits, draft, real, sampler, chance, depth or real.shape[1])
     p = sampler.probs(logits)
     x = draft.tokens[..., None]
     ratio = torch.where(real, (p[:, :-1].gather(2, x) / draft.q.gather(2, x)).squeeze(2), 0)
@@ -26,6 +26,26 @@ def verify(logits: Tensor, draft: Draft, sampler: Sampler, chance: Chance, rule:
     kept, residual = {"token": _token_wise, "block": _block}[rule](p, q, ratio, chance)
     # Only rounding can reject a token and leave no residual.
     return kept, chance.draw(torch.where(residual.sum(-1, keepdim=True) > 0, residual, _at(p, kept)))
+
+
+def _walk(
+    logits: Tensor, draft: Draft, real: Tensor, sampler: Sampler, chance: Chance, depth: int
+) -> tuple[Tensor, Tensor]:
+    """For tokens that were not drawn, in a chain or a tree: sample the target; while that is a child, step into it."""
+    if not depth:
+        return torch.zeros_like(draft.counts), sampler.sample(logits[:, 0], chance)
+    number = torch.arange(1, real.shape[1] + 1, device=real.device)
+    parents = number - 1 if draft.parents is None else draft.parents
+    node, walking = torch.zeros_like(draft.counts), torch.ones_like(draft.counts, dtype=torch.bool)
+    token = node
+    for _ in range(depth + 1):
+        token = torch.where(walking, sampler.sample(_at(logits, node), chance), token)
+        child = ((real & (parents == node[:, None]) & (draft.tokens == token[:, None])) * number).sum(1)
+        walking = child > 0
+        if not peek(walking, True):
+            break
+        node = torch.where(walking, child, node)
+    return node, token
 
 
 def _token_wise(p: Tensor, q: Tensor, ratio: Tensor, chance: Chance) -> tuple[Tensor, Tensor]:

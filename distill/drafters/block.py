@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from distill.drafters.base import Rows, Sample, ahead
 from distill.drafters.copying import start_block, start_markov
 from distill.drafters.layers import KeysValues, Layer, Norm, Shape, TappedDrafter, attend, attend_from_anchors
-from distill.drafters.session import ChainSession, Session
+from distill.drafters.session import Level, Session, StepSession
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
 from distill.target.loading import Target
@@ -135,7 +135,7 @@ class DSpark(DFlash):
     markov = True
 
 
-class BlockSession(ChainSession):
+class BlockSession(StepSession):
     def __init__(self, drafter: DFlash, rows: int, slots: int) -> None:
         super().__init__(drafter.vocabulary, len(drafter.embedding))
         self.drafter, self.cache = drafter, SlotCache(rows, slots, drafter.embedding.device)
@@ -157,10 +157,13 @@ class BlockSession(ChainSession):
 
         self.z = drafter.fill(self.anchor[rows], positions[:, 0], depth, look)
         self.logits = drafter.head(self.z)  # [B, depth, Vd], in one pass over the head
-        return self.next(rows, self.anchor[rows], -1)
+        return self.next(rows, Level(-1, self.anchor[rows, None]))
 
-    def next(self, rows: slice, token: Tensor, index: int) -> Tensor:
-        return self.drafter.heads(self.z[:, index + 1], token).add_extra(self.logits[:, index + 1])
+    def next(self, rows: slice, level: Level) -> Tensor:
+        z, logits = (x[:, level.index + 1, None].expand(*level.tokens.shape, -1) for x in (self.z, self.logits))
+        heads = self.drafter.heads(z, level.tokens)
+        self.acceptance = None if heads.confidence is None else heads.confidence.float().sigmoid()
+        return heads.add_extra(logits)
 
     def move(self, source: int, to: int) -> None:
         self.cache.move(source, to)

@@ -13,7 +13,7 @@ from torch import Tensor
 from distill.drafters.base import Rows, Sample, ahead
 from distill.drafters.copying import start_eagle3
 from distill.drafters.layers import Layer, Norm, Shape, TappedDrafter, attend, attend_from_anchors
-from distill.drafters.session import ChainSession, Session
+from distill.drafters.session import Level, Session, StepSession
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
@@ -76,34 +76,45 @@ class Eagle3(TappedDrafter):
         return EagleSession(self, rows, slots)
 
 
-class EagleSession(ChainSession):
+class EagleSession(StepSession):
     def __init__(self, drafter: Eagle3, rows: int, slots: int) -> None:
         super().__init__(drafter.vocabulary, len(drafter.embedding))
         self.drafter, self.cache = drafter, SlotCache(rows, slots, drafter.embedding.device)
         self.latest = drafter.norm.weight.new_zeros(rows, 1, drafter.shape.hidden_size)  # output of the anchor's row
 
     def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
-        self.latest[rows] = self._pass(rows, tokens[:, 1:], self.drafter.fuse(taps), 0, counts - 1)
+        self.latest[rows] = self._pass(rows, tokens[:, 1:], self.drafter.fuse(taps), only=counts - 1)
         self.cache.commit(rows, counts)
 
     def first(self, rows: slice, depth: int) -> Tensor:
         self.g = self.latest[rows]
-        return self.drafter.head(self.drafter.norm(self.g[:, 0]))
+        return self.drafter.head(self.drafter.norm(self.g))
 
-    def next(self, rows: slice, token: Tensor, index: int) -> Tensor:
-        self.g = self._pass(rows, token[:, None], self.g, index, torch.zeros_like(token))
-        return self.drafter.head(self.drafter.norm(self.g[:, 0]))
+    def next(self, rows: slice, level: Level) -> Tensor:
+        self.g = self._pass(rows, level.tokens, level.inherit(self.g), level.offset, level.lineage)
+        return self.drafter.head(self.drafter.norm(self.g))
 
     def move(self, source: int, to: int) -> None:
         self.cache.move(source, to)
         self.latest[to] = self.latest[source]
 
-    def _pass(self, rows: slice, tokens: Tensor, g: Tensor, offset: int, wanted: Tensor) -> Tensor:
-        """Caches the keys of [B, N] rows, and returns the output [B, 1, H] of row `wanted` [B] alone."""
-        layer, positions = self.drafter.midlayer, self.cache.open(rows, tokens.shape[1], offset)
+    def _pass(
+        self,
+        rows: slice,
+        tokens: Tensor,
+        g: Tensor,
+        offset: int = 0,
+        lineage: Tensor | None = None,
+        only: Tensor | None = None,
+    ) -> Tensor:
+        """Caches the keys of [B, N] rows, and returns their outputs [B, N, H], or that of row `only` [B] alone."""
+        layer, positions = self.drafter.midlayer, self.cache.open(rows, tokens.shape[1], offset, lineage)
         u = self.drafter.inputs(tokens, g)
         k, v = layer.self_attn.keys(u, positions)
         k, v = self.cache.update(k.transpose(1, 2), v.transpose(1, 2), 0)
-        at = self.cache.row_index, wanted[:, None]
-        visible = torch.arange(k.shape[2], device=k.device) <= positions[at][:, None, :, None]
-        return layer.finish(g[at], attend(layer.self_attn.queries(u[at], positions[at]), k, v, visible))
+        if only is None:
+            visible = self.cache.mask()
+        else:
+            g, u, positions = (x[self.cache.row_index, only[:, None]] for x in (g, u, positions))
+            visible = torch.arange(k.shape[2], device=k.device) <= positions[:, None, :, None]
+        return layer.finish(g, attend(layer.self_attn.queries(u, positions), k, v, visible))

@@ -2,53 +2,55 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from distill.drafters.session import Draft, Proposer, Session
 from distill.sampling import Chance, Sampler
-
-MATCH_SIZES = (3, 2, 1)
+from distill.target.static import peek, static_slots
 
 
 class Ngram(Proposer):
     def session(self, rows: int, slots: int) -> Session:
-        return NgramSession(rows)
+        return History(rows, slots)
 
 
-class Lookup:
-    """One row's tokens, with an index from each n-gram to the place after its latest occurrence."""
+class History(Session):
+    """Each row's tokens, up to and with its anchor."""
 
-    def __init__(self) -> None:
-        self.tokens: list[int] = []
-        self.after: dict[tuple[int, ...], int] = {}
-
-    def extend(self, tokens: list[int]) -> None:
-        for token in tokens:
-            for size in MATCH_SIZES:
-                self.after[tuple(self.tokens[-size:])] = len(self.tokens)
-            self.tokens.append(token)
-
-    def continuation(self, depth: int) -> list[int]:
-        for size in MATCH_SIZES:
-            if start := self.after.get(tuple(self.tokens[-size:])):
-                return (self.tokens[start : start + depth] * depth)[:depth]  # a match near the end is a cycle
-        return []
-
-
-class NgramSession(Session):
-    def __init__(self, rows: int) -> None:
-        self.lookups = [Lookup() for _ in range(rows)]
+    def __init__(self, rows: int, slots: int) -> None:
+        self.tokens = torch.zeros(rows, slots, dtype=torch.long)
+        self.anchor = torch.zeros(rows, 1, dtype=torch.long)  # its position
 
     def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
-        self.device = tokens.device
-        for lookup, row, count in zip(self.lookups[rows], tokens.tolist(), counts.tolist(), strict=True):
-            lookup.extend(row[1 if lookup.tokens else 0 : count + 1])
+        self.tokens, self.anchor = self.tokens.to(tokens.device), self.anchor.to(tokens.device)
+        self.tokens[rows].scatter_(1, self.anchor[rows] + torch.arange(tokens.shape[1], device=tokens.device), tokens)
+        self.anchor[rows] += counts[:, None]
+
+    def text(self, rows: slice) -> Tensor:
+        """[B, N] the tokens, and -1 behind the anchor."""
+        tokens = self.tokens[rows, : peek(self.anchor[rows], static_slots() - 1) + 1]
+        return tokens.masked_fill(torch.arange(tokens.shape[1], device=tokens.device) > self.anchor[rows], -1)
+
+    def matches(self, rows: slice, text: Tensor, longest: int) -> Tensor:
+        """[B, N]: for how many tokens, `longest` at most, what precedes a position equals the end of the text."""
+        before = pad(text, (longest, 0), value=-2).unfold(1, longest, 1)  # [B, N + 1, longest]
+        end = before.take_along_dim(self.anchor[rows, :, None] + 1, 1)
+        return (before[:, :-1] == end).flip(2).cumprod(2).sum(2) * (text >= 0)
 
     def propose(self, rows: slice, depth: int, sampler: Sampler | None, chance: Chance) -> Draft:
-        found = [lookup.continuation(depth) for lookup in self.lookups[rows]]
-        counts = [len(tokens) for tokens in found]
-        padded = torch.tensor([tokens or [0] * max(counts) for tokens in found], dtype=torch.long, device=self.device)
-        return Draft(padded, torch.tensor(counts, device=self.device))
+        text = self.text(rows)
+        length, start = best_match(self.matches(rows, text, 3))
+        period = (self.anchor[rows] + 1 - start).clamp(min=1)  # a match near the end is a cycle
+        tokens = self.tokens[rows].gather(1, start + torch.arange(depth, device=text.device) % period)
+        return Draft(tokens, depth * (length[:, 0] > 0))
 
     def move(self, source: int, to: int) -> None:
-        self.lookups[to] = self.lookups[source]
-        self.lookups[source] = Lookup()
+        self.tokens[to], self.anchor[to] = self.tokens[source], self.anchor[source]
+        self.anchor[source] = 0
+
+
+def best_match(matches: Tensor) -> tuple[Tensor, Tensor]:
+    """[..., N] → the length and the position, each [..., 1], of the longest match, and of those the latest."""
+    size = matches.shape[-1]
+    best = (matches * size + torch.arange(size, device=matches.device)).amax(-1, keepdim=True)
+    return best // size, best % size

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from distill.drafters.base import Drafter, Rows, Sample, ahead
-from distill.drafters.session import ChainSession, Session
+from distill.drafters.session import Level, Session, StepSession
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
@@ -97,7 +97,7 @@ def prune(model: Any, keep: list[int]) -> Any:
     return pruned
 
 
-class StandaloneSession(ChainSession):
+class StandaloneSession(StepSession):
     """The cache holds each row's tokens before the anchor; the anchor and the draft stay uncommitted."""
 
     def __init__(self, lm: LanguageModel, rows: int, slots: int) -> None:
@@ -107,14 +107,14 @@ class StandaloneSession(ChainSession):
 
     def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
         final = self.lm.extend(self.cache, rows, tokens).final
-        self.latest[rows] = final[torch.arange(len(counts)), counts]
+        self.latest[rows] = final[self.cache.row_index[:, 0], counts]
         self.cache.commit(rows, counts)
 
     def first(self, rows: slice, depth: int) -> Tensor:
-        return self.lm.head(self.latest[rows])
+        return self.lm.head(self.latest[rows, None])
 
-    def next(self, rows: slice, token: Tensor, index: int) -> Tensor:
-        return self.lm.head(self.lm.extend(self.cache, rows, token[:, None], offset=index + 1).final[:, 0])
+    def next(self, rows: slice, level: Level) -> Tensor:
+        return self.lm.head(self.lm.extend(self.cache, rows, level.tokens, (), level.offset + 1, level.lineage).final)
 
     def move(self, source: int, to: int) -> None:
         self.cache.move(source, to)

@@ -10,49 +10,73 @@ import torch
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
+from distill.target.static import static_slots
+
 ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class SlotCache(Cache):
     """Attention keys and values in per-row slots, so that rows of a batch advance at their own pace."""
 
-    def __init__(self, rows: int, slots: int, device: torch.device) -> None:
+    def __init__(self, rows: int, slots: int, device: torch.device, like: "SlotCache | None" = None) -> None:
+        """Given a used cache of the same model, layers of one shape share a tensor, and so move in one operation."""
         super().__init__(layers=[])
         self.shape = rows, slots
         self.length = torch.zeros(rows, dtype=torch.long, device=device)  # committed tokens
         self.buffers: dict[int, list[Tensor]] = {}  # layer → keys and values, [rows, heads, slots, d]
+        self.pools: list[Tensor] = []  # the same memory, [layers, rows, heads, slots, d]
+        alike: dict[tuple, list[int]] = {}
+        for layer, pair in like.buffers.items() if like is not None else ():
+            alike.setdefault(tuple((x.shape, x.device) for x in pair), []).append(layer)
+        for layers in alike.values():
+            self._allocate(layers, like.buffers[layers[0]])  # type: ignore[union-attr]
 
-    def open(self, rows: slice, count: int, offset: int = 0) -> Tensor:
-        """Prepares a pass of `count` tokens a row, behind `offset` uncommitted ones. Returns positions, [B, count]."""
-        self.rows, length = rows, self.length[rows]
-        self.past = int(length.max()) + offset
-        self.end = self.past + count
-        self.slots = length[:, None] + offset + torch.arange(count, device=length.device)
+    def open(self, rows: slice, count: int, offset: int = 0, lineage: Tensor | None = None) -> Tensor:
+        """Prepares a pass of `count` tokens a row, behind `offset` uncommitted ones. Returns positions, [B, count].
+
+        In a tree, `lineage` [B, count, U] marks each token's ancestors and itself among the last U slots.
+        """
+        self.rows, length = rows, self.length[rows, None]
+        self.end = static_slots() or int(length.max()) + offset + count
+        self.past, self.aligned = self.end - count, len(length) == 1 and not static_slots()
+        self.slots = length + torch.arange(offset, offset + count, device=length.device)
         self.row_index = torch.arange(len(length), device=length.device)[:, None]
-        return self.slots
+        self.visible = torch.arange(self.end, device=length.device) <= self.slots[..., None] if self.past else None
+        if lineage is None or self.visible is None:
+            return self.slots
+        nodes = self.slots[:, -1:] + torch.arange(1 - lineage.shape[2], 1, device=length.device)
+        self.visible.scatter_(2, nodes[:, None].expand_as(lineage), lineage)
+        return nodes[:, :1] + lineage.sum(2) - 1
 
     def mask(self, kind: str = "full_attention", window: int = 0) -> Tensor:
         """[B, 1, count, end]: True where a token of the open pass may attend."""
-        query, key = self.slots[:, None, :, None], torch.arange(self.end, device=self.slots.device)
-        visible = key <= query
-        if kind == "sliding_attention":
-            visible &= key > query - window
-        elif kind == "chunked_attention":
-            visible &= key // window == query // window
-        return visible
+        visible = self.visible
+        if visible is None:  # a prefill's mask is large, and seldom asked for
+            visible = torch.arange(self.end, device=self.slots.device) <= self.slots[..., None]
+        if kind != "full_attention":
+            key = visible.cumsum(2) - 1  # positions along each token's own branch
+            query = key[..., -1:]
+            visible = visible & (key > query - window if kind == "sliding_attention" else key >= query - query % window)
+        return visible[:, None]
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Stores [B, heads, count, d] and returns all that the open rows hold, [B, heads, end, d]."""
         if layer_idx not in self.buffers:
-            rows, slots = self.shape
-            self.buffers[layer_idx] = [x.new_zeros(rows, x.shape[1], slots, x.shape[3]) for x in (keys, values)]
+            self._allocate([layer_idx], [keys, values])
         held = [buffer[self.rows, :, : self.end] for buffer in self.buffers[layer_idx]]
         for buffer, new in zip(held, (keys, values), strict=True):
-            if len(new) == 1:
+            if self.aligned:
                 buffer[:, :, self.past :] = new
             else:
-                buffer[self.row_index, :, self.slots] = new.transpose(1, 2)
+                buffer[self.row_index.to(new.device), :, self.slots.to(new.device)] = new.transpose(1, 2)
         return held[0], held[1]
+
+    def straighten(self, path: Tensor) -> None:
+        """Moves the tokens `path` [B, D] of the open pass to its front: a tree's branch becomes a chain."""
+        places = self.row_index, self.slots[:, : path.shape[1]], self.slots.gather(1, path)
+        for pool in self.pools:
+            row, to, source = (index.to(pool.device) for index in places)
+            pool[:, self.rows][:, row, :, to] = pool[:, self.rows][:, row, :, source]
 
     def commit(self, rows: slice, counts: Tensor) -> None:
         self.length[rows] += counts
@@ -61,11 +85,16 @@ class SlotCache(Cache):
         """Puts row `source`, with its first uncommitted token, in the place of row `to`, and empties it."""
         if source != to:
             length = int(self.length[source])
-            for pair in self.buffers.values():
-                for buffer in pair:
-                    buffer[to, :, : length + 1] = buffer[source, :, : length + 1]
+            for pool in self.pools:
+                pool[:, to, :, : length + 1] = pool[:, source, :, : length + 1]
             self.length[to] = length
         self.length[source] = 0
+
+    def _allocate(self, layers: list[int], pair: list[Tensor]) -> None:
+        rows, slots = self.shape
+        keys, values = (x.new_zeros(len(layers), rows, x.shape[1], slots, x.shape[3]) for x in pair)
+        self.buffers |= {layer: [keys[index], values[index]] for index, layer in enumerate(layers)}
+        self.pools += [keys, values]
 
     # transformers asks these when it builds the masks of a prefill itself.
     def get_seq_length(self, layer_idx: int = 0) -> int:

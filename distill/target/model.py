@@ -37,6 +37,7 @@ class LanguageModel:
         kinds, options = get_layer_types_and_kwargs(self.config)
         self.windows = {k: o.get("sliding_window", 0) for k, o in zip(kinds, options, strict=True) if k != "dummy"}
         self.head = find_head(model)
+        self._probe_cache = SlotCache(2, 16, self.device)
         with torch.no_grad():
             self._probe = torch.arange(3, 27, device=self.device).view(2, 12) * 7 % len(self.head)
             self._probe_logits = model(self._probe, use_cache=False).logits
@@ -49,27 +50,36 @@ class LanguageModel:
         finals: list[Tensor] = []
 
         def intercept(_layer: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-            finals.append(arguments[0])
+            finals.append(arguments[0].to(self.device))
             return arguments[0][:, :0]
 
+        inner = [
+            j for j in taps if j < self.config.num_hidden_layers
+        ]  # the tap after the last layer is the final state
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
-            output = self.model(tokens, output_hidden_states=list(taps) or False, use_cache="cache" in inputs, **inputs)
+            output = self.model(tokens, output_hidden_states=inner or False, use_cache="cache" in inputs, **inputs)
         if not finals:
             raise DistillError(f"{type(self.model).__name__} does not compute its logits through its output layer.")
-        tapped = [output.hidden_states[j].flatten(2) for j in taps]
+        tapped = [output.hidden_states[j].flatten(2).to(self.device) if j in inner else finals[0] for j in taps]
         return States(torch.stack(tapped, 2) if taps else finals[0][:, :, None][:, :, :0], finals[0])
 
     def extend(
-        self, cache: SlotCache | StockCache, rows: slice, tokens: Tensor, taps: Sequence[int] = (), offset: int = 0
+        self,
+        cache: SlotCache | StockCache,
+        rows: slice,
+        tokens: Tensor,
+        taps: Sequence[int] = (),
+        offset: int = 0,
+        lineage: Tensor | None = None,
     ) -> States:
         """A pass over [B, N] tokens that follow what `rows` of the cache hold, and `offset` uncommitted tokens."""
         if isinstance(cache, StockCache):
             return self.states(tokens, taps, cache=cache.open(rows, tokens.shape[1]))
         # A draft may overhang the last position; those tokens are never emitted.
-        positions = cache.open(rows, tokens.shape[1], offset).clamp(max=self.position_limit - 1)
+        positions = cache.open(rows, tokens.shape[1], offset, lineage).clamp(max=self.position_limit - 1)
         mask: Any = None
         if cache.past:
-            blocked = torch.tensor(torch.finfo(self.dtype).min, dtype=self.dtype, device=self.device)
+            blocked = self.embedding.new_full((), torch.finfo(self.dtype).min)
             mask = {kind: torch.where(cache.mask(kind, size), 0, blocked) for kind, size in self.windows.items()}
             if len(mask) == 1:  # only models that mix kinds of layer take a mask for each
                 (mask,) = mask.values()
@@ -89,12 +99,14 @@ class LanguageModel:
 
     def new_cache(self, rows: int, slots: int, lookahead: int) -> SlotCache | StockCache:
         """A cache for `slots` tokens a row, of which the last `lookahead` may be taken back."""
-        return SlotCache(rows, slots, self.device) if self.tier == "batched" else StockCache(self.config, lookahead)
+        if self.tier == "batched":
+            return SlotCache(rows, slots, self.device, like=self._probe_cache)
+        return StockCache(self.config, lookahead)
 
     @cached_property
     def tier(self) -> Tier:
         """How this model can decode: in ragged batches, one row at a time, or only forwards, without drafts."""
-        if set(self.windows) <= ATTENTION_KINDS and self._rewinds(SlotCache(2, 16, self.device), [3, 1]):
+        if set(self.windows) <= ATTENTION_KINDS and self._rewinds(self._probe_cache, [3, 1]):
             return "batched"
         return "single" if self._rewinds(StockCache(self.config, 4), [2]) else "forward"
 
