@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from distill import ranks
 from distill.console import say
 from distill.errors import DistillError
 from distill.files import check_format, differences, read_json, write_json, write_text
@@ -15,13 +16,13 @@ from distill.recipe import BUDGETS, Recipe
 from distill.settings import DataSettings, DecodingSettings
 
 FORMAT = 1
-WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoint.pt", "drafter", "report.json", "export")
+WRITTEN = ("recipe.yaml", "metrics.jsonl", "checkpoint.pt", "drafter", "report.json", "report.html", "export")
 FREE_KEYS = {  # these may change while a run goes on
     "output": True,
     "versions": True,
     "eval": True,
     "export": True,
-    "train": {*BUDGETS["train"], "save_steps", "micro_tokens", "validations"},
+    "train": {*BUDGETS["train"], "save_steps", "micro_tokens", "validations", "wandb"},
     # The corpus's own identity covers these, by their effect rather than their spelling.
     "target": True,
     "sampling": True,
@@ -69,23 +70,33 @@ class Output:
 
     def note(self, **facts: Any) -> None:
         self.state |= facts
-        write_json(self.path, self.state | {"format": FORMAT, "identity": self.identity})
+        ranks.first(lambda: write_json(self.path, self.state | {"format": FORMAT, "identity": self.identity}))
 
     def write_recipe(self, **resolved: Any) -> None:
         self.note()
-        write_text(self.folder / "recipe.yaml", yaml.safe_dump(self.recipe.model_dump() | resolved, sort_keys=False))
+        text = yaml.safe_dump(self.recipe.model_dump() | resolved, sort_keys=False)
+        ranks.first(lambda: write_text(self.folder / "recipe.yaml", text))
 
 
 @contextmanager
 def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+    """The first process holds the folder for all of the run's."""
     lock = FileLock(folder / ".lock")
+
+    def acquire() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            if not wait:
+                raise DistillError(f"Another process is using {folder}.") from None
+            say(f"Waiting for another process that is using {folder}.")
+            lock.acquire()
+
+    ranks.first(acquire)
     try:
-        held = lock.acquire(blocking=False)
-    except Timeout:
-        if not wait:
-            raise DistillError(f"Another process is using {folder}.") from None
-        say(f"Waiting for another process that is using {folder}.")
-        held = lock.acquire()
-    with held:
+        if not all(ranks.gather(any(folder.glob(".lock*")))):  # listing it gets past a network disk's cache
+            raise DistillError(f"Not every process can see {folder}. It must be on a disk that all machines share.")
         yield
+    finally:
+        lock.release()

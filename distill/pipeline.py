@@ -1,16 +1,17 @@
 """The stages of a run, in order: generate, train, evaluate, export. Each resumes where it stopped."""
 
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate import PartialState
 
+from distill import ranks
 from distill.console import say
 from distill.corpus.generate import Generation
 from distill.corpus.prompts import PromptSource
@@ -20,9 +21,10 @@ from distill.decoding.loop import Decoder
 from distill.drafters import DEFAULT_FAMILY, family_class
 from distill.errors import DistillError
 from distill.evaluation.live import first_turns, load_suite
+from distill.evaluation.page import write_report
 from distill.evaluation.report import build_report, conditions, versions
 from distill.evaluation.tables import read_report
-from distill.files import digest, write_json
+from distill.files import digest
 from distill.formats.checkpoint import Stored, save_drafter
 from distill.formats.export import check_engine, check_target, export
 from distill.hardware import describe
@@ -31,7 +33,9 @@ from distill.output import Output, locked
 from distill.recipe import BUDGETS, Recipe, load_recipe
 from distill.target.loading import load_target
 from distill.training.checkpoint import Checkpoints
+from distill.training.launch import launched
 from distill.training.loop import Lesson, Trainer
+from distill.training.tracking import Tracker
 from distill.training.vocabulary import choose_served, draw_sample, token_mass
 
 
@@ -44,19 +48,22 @@ def run(recipe: str | Path, overrides: Sequence[str] = ()) -> dict[str, Any]:
 @contextmanager
 def opened(recipe: Recipe) -> Iterator["Run"]:
     """Checks all that can be checked, then holds the output folder."""
-    stages = Run(recipe)
-    with locked(stages.output.folder):
-        stages.output.read()  # again: another process may have held it until now
-        stages.output.write_recipe(sampling=asdict(stages.sampler), versions=versions())
-        yield stages
+    with launched():
+        stages = Run(recipe)
+        output = stages.output
+        with locked(output.folder):
+            output.read()  # again: another process may have held it until now
+            output.state.setdefault("id", uuid.uuid4().hex)
+            output.write_recipe(sampling=asdict(stages.sampler), versions=versions())
+            with stages.tracker.session(output.folder, output.state["id"], recipe.model_dump()):
+                yield stages
 
 
 class Run:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.output = recipe, Output(recipe)
         self.drafter_folder = self.output.folder / "drafter"
-        if PartialState().num_processes > 1:
-            raise DistillError("This release trains in one process. Launch it with `--num_processes 1`.")
+        self.tracker = Tracker(recipe.train.wandb)
         self.suite = load_suite(recipe.eval)
         prompts = PromptSource(recipe.data, self.suite)
         init = Stored(recipe.drafter.init) if recipe.drafter.init else None
@@ -84,8 +91,10 @@ class Run:
     def all(self) -> dict[str, Any]:
         self.train()
         report = self.evaluate()
+        self.tracker.report(report)
         for engine in self.recipe.export.to:
-            serving = export(str(self.drafter_folder), engine, self.output.folder / "export" / engine)
+            folder = self.output.folder / "export" / engine
+            serving = ranks.first(partial(export, str(self.drafter_folder), engine, folder))
             say(f"Exported for {engine}. Serve it with:\n  {serving}")
         return report
 
@@ -115,7 +124,7 @@ class Run:
         began = time.monotonic()
         torch.manual_seed(recipe.seed)
         training, validation = split(examples, recipe.data.validation)
-        mass = token_mass(target, training, source)
+        mass = ranks.gather(token_mass(target, training, source).cpu())[0].to(target.device)
         sample = cache(lambda: draw_sample(training, source, mass))
         drafter = self.start or self.family.create(target, recipe.drafter, self.depth, sample)
         if self.start:
@@ -131,21 +140,27 @@ class Run:
             reduce(size)
         lesson = Lesson(target, self.sampler, training, validation, source, mass)
         trainer = Trainer(drafter, lesson, recipe.train, recipe.loss, recipe.decoding, recipe.seed)
-        trainer.run(Checkpoints(output.folder), began)
+        trainer.run(Checkpoints(output.folder, self.tracker.log), began)
         if size == "auto" and drafter.reducible and not drafter.one_pass and not self.start:
             size = choose_served(drafter, target, mass, recipe.decoding.draft_tokens, trainer.accepted_length)
         reduce(size)
-        save_drafter(drafter, target, self.sampler, recipe.decoding, self.drafter_folder)
+        ranks.first(lambda: save_drafter(drafter, target, self.sampler, recipe.decoding, self.drafter_folder))
         output.note(trained=budget, replayed=trainer.replay(drafter) if target.tier == "forward" else None)
         say(f"Saved the best drafter in {self.drafter_folder}.")
 
     def evaluate(self) -> dict[str, Any]:
         recipe, target, path = self.recipe, self.target, self.output.folder / "report.json"
         asked = digest(recipe.eval.model_dump(), [repr(prompt) for prompt in self.suite], str(target.dtype))
-        if path.exists() and self.output.state.get("evaluated") == digest(asked, path.read_text(encoding="utf-8")):
-            return read_report(path)
         name = str(self.drafter_folder)
-        if replayed := self.output.state.get("replayed"):
+
+        def written() -> int | None:
+            return ranks.first(lambda: digest(asked, path.read_text(encoding="utf-8")) if path.exists() else None)
+
+        if (found := written()) and found == self.output.state.get("evaluated"):
+            report = ranks.first(lambda: read_report(path))
+            if ranks.first(path.with_suffix(".html").exists):
+                return report
+        elif replayed := self.output.state.get("replayed"):
             say("This target's cache cannot be rewound, so the report is the replay of the validation split.")
             plain = Decoder(target, self.sampler, target.stop_tokens, None, recipe.decoding)
             about = conditions(name, plain, target, recipe.eval, [], recipe.seed)
@@ -155,8 +170,8 @@ class Run:
             drafter = Stored(name).load(target).freeze(target.dtype)
             decoder = Decoder(target, self.sampler, target.stop_tokens, drafter, recipe.decoding)
             report = build_report(name, decoder, target, recipe.eval, recipe.seed)
-        write_json(path, report)
-        self.output.note(evaluated=digest(asked, path.read_text(encoding="utf-8")))
+        ranks.first(lambda: write_report(report, self.output.folder, run=self.output.folder))
+        self.output.note(evaluated=written())
         return report
 
     def _check_family(self, init: Stored | None) -> None:

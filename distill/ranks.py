@@ -1,8 +1,11 @@
 """The processes of a run. Without a launcher there is one."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch.distributed as dist
+
+from distill.errors import DistillError
 
 T = TypeVar("T")
 
@@ -21,3 +24,19 @@ def gather(value: T) -> list[T]:
     if size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def first(work: Callable[[], T]) -> T:
+    """Has the first process do `work` while the others wait. All of them get its result, or its complaint."""
+    result: Any = None
+    error: Exception | None = None
+    gather(None)
+    if rank() == 0:
+        try:
+            result = work()
+        except (DistillError, OSError) as raised:
+            error = raised
+    result, error = gather((result, error))[0]
+    if error:
+        raise error
+    return result

@@ -13,7 +13,7 @@ from distill.settings import DecodingSettings, LossSettings, TrainSettings
 from distill.target.loading import Target
 from distill.training.checkpoint import Checkpoints
 from distill.training.loop import Lesson, Trainer
-from distill.training.optimizer import MOMENTUM, Optimizer
+from distill.training.optimizer import MOMENTUM, Optimizer, Rule
 from distill.training.vocabulary import choose_served, token_mass
 
 SAMPLER = Sampler(0.7)
@@ -30,10 +30,17 @@ def trainer(family="eagle3", target=None, loss=None, examples=None, depth=3, noi
     return Trainer(drafter, lesson, train, LossSettings(**loss or {}), DecodingSettings(draft_tokens=depth), 0)
 
 
+def optimizer_at(rate, model, name, dtype):
+    optimizer = Optimizer(model, Rule(name, 0.1, dtype))
+    for group in optimizer.param_groups:
+        group["lr"] = rate
+    return optimizer
+
+
 def gradients(made, examples):
     """Of one step, as the optimiser gets them."""
     found = {}
-    made.optimizer.step = lambda: found.update(
+    made.parallel.optimizer.step = lambda: found.update(
         {n: p.grad for n, p in made.drafter.named_parameters() if p.requires_grad}
     )
     return made.step(examples)["loss"], found
@@ -113,7 +120,7 @@ def test_master_weights_keep_updates_that_bfloat16_would_round_away():
     made = trainer(target=target, optimizer="adamw", learning_rate=1e-4)
     made.step(list(made.lesson.training[:4]))
     weight = made.drafter.midlayer.post_attention_layernorm.weight
-    optimizer, weight.data[:] = Optimizer(made.drafter, "adamw", 1e-4, 0.1, torch.bfloat16), 1
+    optimizer, weight.data[:] = optimizer_at(1e-4, made.drafter, "adamw", torch.bfloat16), 1
     for _ in range(100):
         weight.grad = torch.ones_like(weight)
         optimizer.step()
@@ -129,7 +136,7 @@ def test_the_optimiser_steps_like_those_of_torch(name):
         "muon": torch.optim.Muon(theirs.parameters(), 0.01, 0.1, MOMENTUM, adjust_lr_fn="match_rms_adamw"),
         "adamw": torch.optim.AdamW(theirs.parameters(), 0.01, (0.9, 0.95), weight_decay=0.1),
     }[name]
-    optimizer = Optimizer(ours, name, 0.01, 0.1, torch.float32)
+    optimizer = optimizer_at(0.01, ours, name, torch.float32)
     for _ in range(5):
         for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
             a.grad = torch.randn_like(a)

@@ -25,7 +25,11 @@ def _opened(recipe: str, overrides: list[str] | None) -> "AbstractContextManager
 def run(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Generate, train, evaluate and export. Run it again and it resumes."""
     with _opened(recipe, overrides) as stages:
-        print_report(stages.all())
+        from distill import ranks
+
+        report = stages.all()
+        if ranks.rank() == 0:
+            print_report(report)
 
 
 def generate(recipe: RecipeName, overrides: Overrides = None) -> None:

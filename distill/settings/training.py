@@ -34,7 +34,7 @@ class TrainSettings(Settings):
     weight_decay: Annotated[float, Field(ge=0)] = 0.1
     """Decoupled decay of the matrices."""
     batch_tokens: Count | None = None
-    """Reply tokens in an optimiser step. Default: by the size of the corpus."""
+    """Reply tokens in an optimiser step, of all processes together. Default: by the size of the corpus."""
     micro_tokens: Count | None = None
     """Most tokens in one forward pass. Changes memory and speed, not results. Default: 1,024, on a GPU 8,192."""
     on_policy: Annotated[float, Field(ge=0, le=1)] = 0.0
@@ -45,3 +45,5 @@ class TrainSettings(Settings):
     """Most held-out replies that are replayed."""
     save_steps: Count = 200
     """Steps between checkpoints. One is also written every ten minutes."""
+    wandb: Annotated[str, Field(pattern=r"^([^/\\#?%:]+/)?[^/\\#?%:]+$", max_length=128)] | None = None
+    """Log to this Weights & Biases project, given as `project` or `team/project`. Default: log to no service."""

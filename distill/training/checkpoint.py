@@ -1,6 +1,9 @@
 """A run's checkpoint and its `metrics.jsonl`."""
 
 import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from pickle import UnpicklingError
@@ -9,12 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distill import ranks
+from distill.console import say
 from distill.drafters.base import Drafter
 from distill.errors import DistillError
 from distill.files import atomic, check_format, write_text
 from distill.objectives.fused import Objective
+from distill.training.optimizer import Moments
 
 FORMAT = 1
+INTACT = "The last checkpoint is untouched."
 
 
 @dataclass
@@ -33,25 +40,35 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, output: Path) -> None:
-        self.path, self.metrics = output / "checkpoint.pt", output / "metrics.jsonl"
-        self.logged = 0
+    """One file of whole tensors, however the run is sharded. The first process writes; a new one replaces the last."""
 
-    def save(self, drafter: Drafter, optimizer: torch.optim.Optimizer, objective: Objective, state: Progress) -> None:
+    def __init__(self, output: Path, track: Callable[[dict[str, Any]], None] = lambda record: None) -> None:
+        self.path, self.metrics = output / "checkpoint.pt", output / "metrics.jsonl"
+        self.track, self.logged = track, 0
+
+    def save(self, weights: dict[str, Tensor], moments: Moments, objective: Objective, state: Progress) -> None:
         self.log(state.metrics)
         content = {
             "format": FORMAT,
-            "weights": drafter.learned(),
-            "optimizer": optimizer.state_dict(),
+            "weights": weights,
+            "optimizer": {"state": moments},
             "mean_alpha": objective.mean_alpha,
             "progress": vars(state),
         }
-        with atomic(self.path) as scratch, scratch.open("wb") as file:
-            torch.save(content, file)
 
-    def restore(self, drafter: Drafter, optimizer: torch.optim.Optimizer, objective: Objective) -> Progress:
+        def write() -> None:
+            if not all(x.isfinite().all() for x in weights.values()):
+                raise DistillError(f"The weights are not finite at step {state.step}. {INTACT}")
+            with self._writing(), atomic(self.path) as scratch, scratch.open("wb") as file:
+                torch.save(content, file)
+                file.flush()
+                os.fsync(file.fileno())  # or a power cut could leave the name on a file without content
+
+        ranks.first(write)
+
+    def restore(self, drafter: Drafter, objective: Objective) -> tuple[Progress, Moments]:
         """Loads the checkpoint if there is one, and drops the metrics of steps that it does not hold."""
-        state = Progress()
+        state, moments = Progress(), {}
         if self.path.exists():
             try:
                 content = torch.load(self.path, map_location="cpu", weights_only=True)
@@ -59,18 +76,35 @@ class Checkpoints:
                 raise DistillError(f"{self.path} is damaged. Remove it to train again from the start.") from None
             check_format(content.get("format"), FORMAT, self.path)
             drafter.load_state_dict(content["weights"], strict=False)
-            optimizer.load_state_dict(content["optimizer"])
-            objective.mean_alpha, state = content["mean_alpha"], Progress(**content["progress"])
-        write_text(self.metrics, _lines(state.metrics))
+            objective.mean_alpha, moments = content["mean_alpha"], content["optimizer"]["state"]
+            state = Progress(**content["progress"])
+            say(f"Resuming at step {state.step:,}.")
+        if len(set(ranks.gather(state.step))) > 1:
+            raise DistillError(f"The processes see different versions of {self.path}: it must be on a shared disk.")
+        ranks.first(lambda: write_text(self.metrics, _lines(state.metrics)))
         self.logged = len(state.metrics)
-        return state
+        return state, moments
 
     def log(self, metrics: list[dict[str, Any]]) -> None:
         """Appends the records that are not in the file yet."""
-        if len(metrics) > self.logged:
-            with self.metrics.open("a", encoding="utf-8") as file:
-                file.write(_lines(metrics[self.logged :]))
+
+        def write() -> None:
+            with self._writing(), self.metrics.open("a", encoding="utf-8") as file:
+                file.write(_lines(new))
+
+        if new := metrics[self.logged :]:
+            ranks.first(write)
             self.logged = len(metrics)
+        for record in new:
+            self.track(record)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, RuntimeError) as error:  # torch wraps the error of a write in one of its own
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error
+            raise DistillError(f"Cannot write to {self.path.parent}: {cause}. {INTACT}") from None
 
 
 def _lines(records: list[dict[str, Any]]) -> str:

@@ -2,15 +2,17 @@
 
 import math
 import random
+import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
-from accelerate import Accelerator
-from torch import Tensor, nn
+from torch import Tensor
 
+from distill import ranks
 from distill.console import progress, say
 from distill.corpus.batches import Batch, micro_batches, possible_anchors
 from distill.corpus.states import OnlineStates, StateSource
@@ -21,14 +23,17 @@ from distill.errors import DistillError
 from distill.evaluation.counters import summarise
 from distill.evaluation.replay import replay
 from distill.files import digest
-from distill.objectives.chunk import Columns, Labels
+from distill.objectives.chunk import Columns
 from distill.objectives.formulas import default_temperature, parse
 from distill.objectives.fused import Objective
 from distill.sampling import Chance, Sampler
 from distill.settings import DecodingSettings, LossSettings, TrainSettings
 from distill.target.loading import Target
-from distill.training.checkpoint import Checkpoints, Progress
-from distill.training.optimizer import Optimizer, schedule
+from distill.training.checkpoint import INTACT, Checkpoints, Progress
+from distill.training.launch import deferred_termination
+from distill.training.optimizer import Rule, schedule
+from distill.training.parallel import Replicated, Student, spread
+from distill.training.tracking import peak_memory
 from distill.training.vocabulary import shortlist
 
 DEFAULT_EPOCHS = 3
@@ -48,21 +53,6 @@ class Lesson:
     validation: Sequence[Example]
     source: StateSource
     mass: Tensor  # [V] how often the target says each token
-
-
-class Student(nn.Module):
-    """The drafter and its loss in one forward pass, which is what distributed wrappers need."""
-
-    def __init__(self, drafter: Drafter, objective: Objective, depth: int) -> None:
-        super().__init__()
-        self.drafter, self.objective, self.depth = drafter, objective, depth
-
-    def forward(self, batch: Batch, anchors: Tensor, columns: Columns) -> tuple[Tensor, Tensor, Tensor]:
-        """The loss summed over the anchors; by depth, the sum of the rows' acceptance rates and their number."""
-        rows = self.drafter.rows(batch.tokens, batch.states.taps, anchors, self.depth)
-        labels = Labels.of(batch.tokens, batch.trained, batch.states.final, anchors, self.depth)
-        loss, alpha = self.objective(rows, labels, columns)
-        return loss, (alpha * labels.valid).sum(0), labels.valid.sum(0)
 
 
 class Trainer:
@@ -91,47 +81,63 @@ class Trainer:
         corpus_tokens = sum(int(example.trained.sum()) for example in lesson.training)
         self.batch_tokens = settings.batch_tokens or min(65_536, max(1024, 2 * math.isqrt(corpus_tokens)))
         self.micro_tokens = settings.micro_tokens or MICRO_TOKENS[target.device.type]
-        name = settings.optimizer or ("adamw" if drafter.pretrained else "muon")
-        self.peak_rate = settings.learning_rate or default_rate(name, drafter)
-        # Device and precision follow the target, whatever the launcher's config says: float16 would lose gradients.
-        self.accelerator = Accelerator(device_placement=False, mixed_precision="no")
-        self.student, self.optimizer = self.accelerator.prepare(
-            Student(drafter, self.objective, self.depth),
-            Optimizer(drafter, name, self.peak_rate, settings.weight_decay, target.dtype),
-        )
+        self.optimizer = settings.optimizer or ("adamw" if drafter.pretrained else "muon")
+        self.peak_rate = settings.learning_rate or default_rate(self.optimizer, drafter)
+        self.student = Student(drafter, self.objective, self.depth, target)
         self.state = Progress()
         self._order: tuple[int, list[int]] = -1, []
 
+    @cached_property
+    def parallel(self) -> Replicated:
+        """Made on first use, so that a checkpoint's weights are loaded whole and only then sharded."""
+        return spread(self.student, Rule(self.optimizer, self.settings.weight_decay, self.lesson.target.dtype))
+
     def run(self, checkpoints: Checkpoints, began: float | None = None) -> None:
         """Trains until the budget is spent, then leaves the best validated weights in the drafter."""
-        state = self.state = checkpoints.restore(self.drafter, self.optimizer, self.objective)
+        state, moments = checkpoints.restore(self.drafter, self.objective)
+        self.state, self.parallel.optimizer.resumed = state, moments
         began = (began or time.monotonic()) - state.seconds
-        if not state.best_weights:
-            self._validate()
-            state.setup_seconds = time.monotonic() - began
-        state.seconds = saved = time.monotonic() - began
-        if self.settings.minutes and not state.step and self.done >= 1:
-            raise DistillError(f"Setting up took {state.seconds:.0f} s, all of the budget. Raise `train.minutes`.")
-        with progress("Training", self.done) as update:
-            while (before := self.done) < 1:
-                record = self.step(self._next_examples())
-                state.seconds = time.monotonic() - began
-                marks = self.settings.validations
-                due = math.floor(self.done * marks) > math.floor(before * marks)
-                if due or state.step % LOG_STEPS == 0:
-                    state.metrics.append(self._stamp() | record)
-                if due:
-                    self._validate()
-                    state.seconds = time.monotonic() - began
-                checkpoints.log(state.metrics)
-                overdue = state.seconds - saved > SAVE_SECONDS
-                if (overdue or state.step % self.settings.save_steps == 0) and self.done < 1:
-                    saved = state.seconds
-                    checkpoints.save(self.drafter, self.optimizer, self.objective, state)
-                update(self.done, f"loss {record['loss']:.3f}, best accepted length {state.best_length:.3f}")
-        if state.validated_step < state.step:  # a budget in minutes can run out during a validation or a save
-            self._validate()
-        checkpoints.save(self.drafter, self.optimizer, self.objective, state)
+
+        def tick() -> bool:
+            """All processes go by the clock of the first, and stop if any was told to."""
+            clocks, told = zip(*ranks.gather((time.monotonic() - began, terminated.is_set())), strict=True)
+            state.seconds = clocks[0]
+            return any(told)
+
+        def save() -> float:
+            checkpoints.save(self.parallel.weights(), self.parallel.optimizer.whole_state(), self.objective, state)
+            return state.seconds
+
+        with deferred_termination() as terminated:
+            if fresh := not state.best_weights:
+                self._validate()
+            stop, saved = tick(), state.seconds
+            state.setup_seconds = state.seconds if fresh else state.setup_seconds
+            if self.settings.minutes and not state.step and self.done >= 1:
+                raise DistillError(f"Setting up took {state.seconds:.0f} s, all of the budget. Raise `train.minutes`.")
+            with progress("Training", self.done) as update:
+                while (before := self.done) < 1 and not stop:
+                    record = self.step(self._next_examples())
+                    stop, marks = tick(), self.settings.validations
+                    due = math.floor(self.done * marks) > math.floor(before * marks)
+                    if due or state.step % LOG_STEPS == 0:
+                        state.metrics.append(self._stamp() | record | {"memory": peak_memory(self.head.weight.device)})
+                    if due:
+                        self._validate()
+                        stop = tick()
+                    checkpoints.log(state.metrics)
+                    overdue = state.seconds - saved > SAVE_SECONDS
+                    if (overdue or state.step % self.settings.save_steps == 0) and self.done < 1 and not stop:
+                        saved = save()
+                    update(self.done, f"loss {record['loss']:.3f}, best accepted length {state.best_length:.3f}")
+            if self.done >= 1 and state.validated_step < state.step:  # minutes can run out during a validation
+                self._validate()
+            save()
+            if tick():
+                say(f"Stopped at step {state.step:,}, which is saved. The same command goes on from there.")
+                raise SystemExit(128 + signal.SIGTERM)
+        self.parallel.release()
+        del self.parallel
         self.drafter.load_state_dict(state.best_weights, strict=False)
 
     @property
@@ -154,30 +160,46 @@ class Trainer:
         total = max(1, sum(map(len, anchors)))  # of the whole step, so that splitting it changes nothing
         columns = self._columns(examples, generator)
         self.objective.progress = self.done
-        loss, alpha, rows = (torch.zeros(size, device=target.device) for size in ((), self.depth, self.depth))
-        online = OnlineStates(target, self.drafter.taps)
-        for group, source in ((range(own), online), (range(own, len(examples)), self.lesson.source)):
-            usable = [index for index in group if len(anchors[index])]
-            for members in micro_batches([examples[index] for index in usable], self.micro_tokens):
-                batch = Batch.of([examples[usable[i]] for i in members], source)
-                with target.autocast():
-                    part = self.student(batch, batch.mark([anchors[usable[i]] for i in members]), columns)
-                self.accelerator.backward(part[0] / total)
-                loss, alpha, rows = loss + part[0].detach() / total, alpha + part[1], rows + part[2]
-        norm = self.accelerator.clip_grad_norm_(self.student.parameters(), 1.0)
-        if not math.isfinite(loss + norm):
-            raise DistillError(f"The loss is not finite at step {state.step + 1}. Lower `train.learning_rate`.")
+        sums = torch.zeros(1 + 2 * self.depth, device=target.device)
+        for batch, marks, counts, last in self._passes(examples, anchors, own):
+            part = self.parallel.backward((batch, marks, columns), counts / total, last)
+            sums += counts * torch.cat([part[0].detach()[None] / total, *part[1:]])
         rate = self.peak_rate * schedule(self.done)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        alpha = (alpha / rows.clamp(min=1)).cpu()
+        finite = not any(map(len, anchors)) or self.parallel.step(rate)
+        loss, alpha, rows = torch.stack(ranks.gather(sums.cpu())).sum(0).split([1, self.depth, self.depth])
+        if not (finite and loss.isfinite()):
+            raise DistillError(
+                f"The loss is not finite at step {state.step + 1}. {INTACT} "
+                "Lower `train.learning_rate` in another `output`, with `data.corpus` naming this run's corpus."
+            )
+        alpha = alpha / rows.clamp(min=1)
         self.objective.mean_alpha = alpha.lerp(self.objective.mean_alpha, ALPHA_MEMORY if state.step else 0.0)
         tokens = sum(int(example.trained.sum()) for example in examples)
         state.step, state.tokens = state.step + 1, state.tokens + tokens
         speed = tokens / (time.monotonic() - began)
         return {"loss": float(loss), "alpha": alpha.tolist(), "learning_rate": rate, "tokens_per_second": speed}
+
+    def _passes(
+        self, examples: list[Example], anchors: list[Tensor], own: int
+    ) -> Iterator[tuple[Batch, Tensor, bool, bool]]:
+        """This process's micro-batches, their anchors, whether each counts, and whether it is the last.
+
+        Every process makes as many passes as the busiest, since each pass talks to the others. One that has run out
+        goes through the shortest example for nothing. The first `own` examples have no stored states.
+        """
+        lesson, size = self.lesson, ranks.size()
+        usable = sorted((i for i in range(len(examples)) if len(anchors[i])), key=lambda i: -len(examples[i]))
+        shares: list[list[list[int]]] = [[] for _ in range(size)]
+        for rank, share in enumerate(shares):
+            for written in (True, False):
+                mine = [i for i in usable[rank::size] if (i < own) == written]
+                share += [[mine[j] for j in js] for js in micro_batches([examples[i] for i in mine], self.micro_tokens)]
+        online, turns = OnlineStates(lesson.target, self.drafter.taps), max(map(len, shares))
+        for turn in range(turns):
+            counts = turn < len(shares[ranks.rank()])
+            members = shares[ranks.rank()][turn] if counts else usable[-1:]
+            batch = Batch.of([examples[i] for i in members], online if members[0] < own else lesson.source)
+            yield batch, batch.mark([anchors[i] for i in members]), counts, turn == turns - 1
 
     def replay(self, drafter: Drafter) -> dict[str, Any]:
         lesson = self.lesson
@@ -188,13 +210,14 @@ class Trainer:
         return self.replay(drafter)["accepted_length"]
 
     def _validate(self) -> None:
-        state, result = self.state, self.replay(self.drafter)
+        with self.parallel.whole():
+            state, result = self.state, ranks.gather(self.replay(self.drafter))[0]
         state.validated_step = state.step
         state.metrics.append(self._stamp() | {key: result[key] for key in ("accepted_length", "acceptance_by_depth")})
         say(f"Step {state.step:,}: accepted length {result['accepted_length']:.3f} on the validation split.")
         if result["accepted_length"] >= state.best_length:
             state.best_length = result["accepted_length"]
-            state.best_weights = {name: x.to("cpu", copy=True) for name, x in self.drafter.learned().items()}
+            state.best_weights = self.parallel.weights()
 
     def _stamp(self) -> dict[str, Any]:
         return {"step": self.state.step, "tokens": self.state.tokens, "seconds": round(self.state.seconds, 2)}
@@ -228,8 +251,10 @@ class Trainer:
         writer, target = self.drafter.writer(), self.lesson.target
         decoder = Decoder(writer, self.lesson.sampler, target.stop_tokens, batch_size=len(examples))
         chance = Chance(digest(self.seed, "on-policy", self.state.step), target.device)
-        replies = decoder.generate([e.prompt for e in examples], [int(e.trained.sum()) for e in examples], chance)
-        return [Example.of(reply.prompt, reply.tokens) for reply in replies]
+        prompts, limits = [e.prompt for e in examples], [int(e.trained.sum()) for e in examples]
+        with self.parallel.whole():
+            replies = ranks.first(lambda: [reply.tokens for reply in decoder.generate(prompts, limits, chance)])
+        return [Example.of(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
 
 
 def default_rate(optimizer: str, drafter: Drafter) -> float:
