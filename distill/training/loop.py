@@ -136,9 +136,8 @@ class Trainer:
             if tick():
                 say(f"Stopped at step {state.step:,}, which is saved. The same command goes on from there.")
                 raise SystemExit(128 + signal.SIGTERM)
-        self.parallel.release()
+        self.parallel.release(state.best_weights)
         del self.parallel
-        self.drafter.load_state_dict(state.best_weights, strict=False)
 
     @property
     def done(self) -> float:

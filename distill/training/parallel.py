@@ -93,15 +93,13 @@ class Replicated:
         with self.whole():
             return {name: attrgetter(name)(drafter).detach().to("cpu", copy=True) for name in names}
 
-    def release(self) -> None:
-        """Gives the drafter plain parameters again, whose values are yet to be loaded."""
-        with self.whole():
-            drafter = self.student.drafter
-            named = drafter.named_parameters(remove_duplicate=False)
-            plain = {name: nn.Parameter(p.new_empty(p.shape)) for name, p in named if p.requires_grad}
-        for name, parameter in plain.items():
-            owner, _, leaf = name.rpartition(".")
-            setattr(drafter.get_submodule(owner), leaf, parameter)
+    def release(self, weights: dict[str, Tensor]) -> None:
+        """Gives the drafter plain parameters again, with these values."""
+        drafter = self.student.drafter
+        for name, old in list(drafter.named_parameters(remove_duplicate=False)):
+            if old.requires_grad:
+                owner, _, leaf = name.rpartition(".")
+                setattr(drafter.get_submodule(owner), leaf, nn.Parameter(weights[name].to(old.device)))
 
 
 class FullySharded(Replicated):
@@ -158,8 +156,8 @@ class Zero(Replicated):
     def whole(self) -> AbstractContextManager[Any]:
         return self.gathered(self.parameters)  # does nothing below stage 3
 
-    def release(self) -> None:
-        super().release()
+    def release(self, weights: dict[str, Tensor]) -> None:
+        super().release(weights)
         self.module.destroy()
 
 
