@@ -2,9 +2,12 @@
 
 import json
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import wraps
+from inspect import Parameter, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -12,80 +15,97 @@ import distill
 from distill.console import say
 from distill.errors import DistillError
 from distill.evaluation.tables import print_comparison, print_report
-from distill.files import write_json
 from distill.recipe import validate
-from distill.settings import Dtype, EvalSettings, RequestSettings
-
-if TYPE_CHECKING:
-    pass
+from distill.settings import EvalSettings, RequestSettings
 
 DrafterName = Annotated[str, Option(help="A folder, a hub name, ngram or none.")]
-TargetName = Annotated[str | None, Option(help="A folder or hub name. Default: the one the drafter remembers.")]
-Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the drafter's, or else the target's.")]
-TopK = Annotated[int | None, Option(help="Keep the k likeliest tokens.")]
-TopP = Annotated[float | None, Option(help="Keep the fewest tokens that hold this much probability.")]
-DraftTokens = Annotated[int | None, Option(help="Tokens drafted in a round. Default: the drafter's, or else 3.")]
-Drafts = Annotated[str | None, Option(help="How the drafter picks its tokens: argmax or sampled.")]
-Verification = Annotated[str | None, Option(help="The rule for sampled drafts: block or token.")]
 MaxNewTokens = Annotated[int, Option(help="The longest reply.")]
 Seed = Annotated[int, Option(help="Of the sampler.")]
-Precision = Annotated[Dtype, Option(help="auto is bfloat16 where the hardware has it.")]
+LOADING: dict[str, dict[str, tuple[Any, str]]] = {  # keywords of `distill.load`, under their headings in the help
+    "Target": {
+        "target": (str, "A folder or hub name. Default: the one the drafter remembers."),
+        "dtype": (str, "float32, bfloat16 or auto (the default): bfloat16 where the hardware has it."),
+        "quantize": (str, "Quantise the target as it loads, like the recipe key target.quantize."),
+        "trust_remote_code": (bool, "Run the Python code that comes with the target."),
+    },
+    "Sampler (default: the drafter's, or else the target's)": {
+        "temperature": (float, "0 is greedy."),
+        "top_k": (int, "Keep the k likeliest tokens."),
+        "top_p": (float, "Keep the fewest tokens that hold this much probability."),
+        "min_p": (float, "Drop tokens less likely than this share of the likeliest."),
+        "repetition_penalty": (float, "As in transformers; 1 is none."),
+    },
+    "Drafts": {
+        "draft_tokens": (int, "The length of a chain, or the depth of a tree."),
+        "tree_nodes": (int, "Draft a tree of this many tokens; 0 is a chain."),
+        "lookup": (bool, "Merge n-gram continuations into the tree."),
+        "confidence": (float, "Cut a draft where its chance falls below this; 0 never cuts."),
+        "drafts": (str, "How the drafter picks its tokens: argmax or sampled."),
+        "verification": (str, "The rule for sampled drafts: block or token."),
+    },
+}
 
 
+def with_loading(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the options of `LOADING` in place of the command's `**loading`, which gets those that are given."""
+
+    @wraps(command)
+    def call(**arguments: Any) -> None:
+        command(**{name: value for name, value in arguments.items() if value is not None})
+
+    *own, _ = signature(command).parameters.values()
+    for heading, options in LOADING.items():
+        for name, (kind, words) in options.items():
+            option = Annotated[kind | None, Option(help=words, rich_help_panel=heading)]  # type: ignore[valid-type]
+            own.append(Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=option))
+    call.__signature__ = signature(command).replace(parameters=own)  # type: ignore[attr-defined]
+    return call
+
+
+@with_loading
 def evaluate(
     drafter: DrafterName,
-    target: TargetName = None,
-    prompts: Annotated[str, Option(help="A JSONL file, or suite for the bundled prompts.")] = "suite",
-    out: Annotated[Path | None, Option(help="Folder for report.json. Default: a new one in runs.")] = None,
+    prompts: Annotated[
+        str, Option(help="A file, suite (the bundled prompts), mt-bench, gsm8k, humaneval or spec-bench.")
+    ] = "suite",
+    out: Annotated[Path | None, Option(help="Folder for report.json and .html. Default: a new one in runs.")] = None,
     limit: Annotated[int | None, Option(help="Use only this many prompts.")] = None,
-    batch_size: Annotated[int, Option(help="Replies decoded at once.")] = EvalSettings().batch_size,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    draft_tokens: DraftTokens = None,
-    drafts: Drafts = None,
-    verification: Verification = None,
+    batch_size: Annotated[int, Option(help="The largest batch to decode and time.")] = EvalSettings().batch_size,
     max_new_tokens: MaxNewTokens = 192,
     seed: Seed = 0,
-    dtype: Precision = "auto",
+    **loading: Any,
 ) -> None:
-    """Measure accepted length and speed, beside n-gram lookup."""
+    """Measure what a drafter gains and costs, beside n-gram lookup."""
     settings = {"prompts": prompts, "limit": limit, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
     checked = validate(EvalSettings, settings)
-    if out and out.exists() and not out.is_dir():
-        raise DistillError(f"--out names a folder, but {out} is a file.")
-    from distill.evaluation.live import load_suite
+    if out and not (taken := next(path for path in (out, *out.parents) if path.exists())).is_dir():
+        raise DistillError(f"--out names a folder, but {taken} is a file.")
+    from distill.evaluation.suites import load_suite
 
     load_suite(checked)  # a bad file is refused before the models load
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    decoding = {"draft_tokens": draft_tokens, "drafts": drafts, "verification": verification}
-    report = distill.load(drafter, target, dtype, **sampling, **decoding).evaluate(seed=seed, **settings)
-    print_report(report)
-    out = out or next(path for n in range(1, sys.maxsize) if not (path := Path(f"runs/eval-{n}")).exists())
-    write_json(out / "report.json", report)
-    say(f"Wrote {out / 'report.json'}.")
+    from distill import ranks
+    from distill.evaluation.page import run_of, write_report
+
+    report = distill.load(drafter, **loading).evaluate(seed=seed, **settings)
+    if ranks.rank() == 0:
+        print_report(report)
+        out = out or next(path for n in range(1, sys.maxsize) if not (path := Path(f"runs/eval-{n}")).exists())
+        write_report(report, out, run_of(drafter))
+        say(f"Wrote {out / 'report.html'} and report.json.")
 
 
+@with_loading
 def complete(
     drafter: DrafterName,
     prompt: Annotated[str, Option(help="The user's message.")],
-    target: TargetName = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the counters.")] = False,
-    temperature: Temperature = None,
-    top_k: TopK = None,
-    top_p: TopP = None,
-    draft_tokens: DraftTokens = None,
-    drafts: Drafts = None,
-    verification: Verification = None,
     max_new_tokens: MaxNewTokens = 192,
     seed: Seed = 0,
-    dtype: Precision = "auto",
+    **loading: Any,
 ) -> None:
     """Stream the target's reply to one prompt."""
     request = validate(RequestSettings, {"max_new_tokens": max_new_tokens, "seed": seed}).model_dump()
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    decoding = {"draft_tokens": draft_tokens, "drafts": drafts, "verification": verification}
-    speculator = distill.load(drafter, target, dtype, **sampling, **decoding)
+    speculator = distill.load(drafter, **loading)
     if as_json:
         print(json.dumps(asdict(speculator.generate(prompt, **request))))
         return

@@ -27,8 +27,8 @@ def summarise(prompts: Sequence[Counters]) -> dict[str, Any]:
     by_prompt = [[sum(c.by_depth), c.rounds] for c in prompts]
     accepted, rounds = (sum(column) for column in zip(*by_prompt, strict=True))
     return {
-        "accepted_length": _length(np.array(by_prompt)),
-        "accepted_length_ci": _interval(_resampled(by_prompt)),
+        "accepted_length": 1 + accepted / (rounds or 1),
+        "accepted_length_ci": interval(resampled(by_prompt)),
         "acceptance_by_depth": (np.sum([c.by_depth for c in prompts], 0) / (rounds or 1)).tolist(),
         "accepted": accepted,
         "rounds": rounds,
@@ -43,19 +43,23 @@ def gain(figures: dict[str, Any], over: dict[str, Any]) -> list[float]:
 
     Both sides are resampled together, so that what makes a prompt easy or hard for both cancels.
     """
-    differences = _resampled(figures["by_prompt"]) - _resampled(over["by_prompt"])
-    return [figures["accepted_length"] - over["accepted_length"], *_interval(differences)]
+    differences = resampled(figures["by_prompt"]) - resampled(over["by_prompt"])
+    return [figures["accepted_length"] - over["accepted_length"], *interval(differences)]
 
 
-def _resampled(by_prompt: list[list[float]]) -> np.ndarray:
-    counts, rng = np.array(by_prompt), np.random.default_rng(0)
-    return np.array([_length(counts[rng.integers(len(counts), size=len(counts))]) for _ in range(RESAMPLES)])
+def resampled(by_prompt: list[list[float]]) -> np.ndarray:
+    """[RESAMPLES] accepted lengths."""
+    accepted, rounds = resampled_sums(by_prompt).T
+    return 1 + accepted / np.where(rounds, rounds, 1)
 
 
-def _length(counts: np.ndarray) -> float:
-    accepted, rounds = counts.sum(0).tolist()
-    return 1 + accepted / (rounds or 1)
+def resampled_sums(rows: Sequence[Sequence[float]], seed: int = 0) -> np.ndarray:
+    """[RESAMPLES, columns]: the sums of as many rows, drawn with replacement."""
+    table, rng = np.array(rows), np.random.default_rng(seed)
+    return np.concatenate(
+        [table[rng.integers(len(table), size=(50, len(table)))].sum(1) for _ in range(RESAMPLES // 50)]
+    )
 
 
-def _interval(values: np.ndarray) -> list[float]:
+def interval(values: np.ndarray) -> list[float]:
     return np.quantile(values, [0.025, 0.975]).tolist()

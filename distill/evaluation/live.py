@@ -1,34 +1,24 @@
-"""Accepted length and speed, measured by really decoding."""
+"""Accepted length, measured by really decoding."""
 
-import statistics
-import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
+from distill import ranks
 from distill.console import progress
 from distill.corpus.prompts import encode
-from distill.corpus.reader import Prompt, read_prompts
+from distill.corpus.reader import Prompt
 from distill.decoding.loop import Decoder, Reply
 from distill.errors import DistillError
 from distill.evaluation.counters import Counters, summarise
-from distill.files import bundled
+from distill.evaluation.suites import load_suite as load_suite
+from distill.files import digest
 from distill.sampling import Chance
-from distill.settings import EvalSettings
 from distill.target.loading import Target
 
-TIMED_PROMPTS, TIMED_TOKENS = 3, 80
-
-
-def load_suite(settings: EvalSettings) -> list[Prompt]:
-    name = settings.prompts
-    prompts = read_prompts(bundled("data") / "suite.jsonl" if name == "suite" else Path(name).expanduser())
-    count = min(len(prompts), settings.limit or len(prompts))
-    # Evenly spread over each category, whether the file groups or interleaves them.
-    ordered = sorted(prompts, key=lambda prompt: prompt.category) if count < len(prompts) else prompts
-    return [ordered[index * len(prompts) // count] for index in range(count)]
+Talk = list[Reply]  # the replies to one prompt's turns
+SHORT_CONTEXT = 64  # tokens; the spans of context length double from here
 
 
 def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
@@ -41,9 +31,9 @@ def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
     return encoded
 
 
-def converse(decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit: int, seed: int) -> list[list[Reply]]:
+def converse(decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit: int, seed: int) -> list[Talk]:
     """Each prompt's replies. Later turns follow the target's own earlier replies, while they fit its context."""
-    replies: list[list[Reply]] = [[] for _ in prompts]
+    replies: list[Talk] = [[] for _ in prompts]
     pending, encoded = dict(enumerate(prompts)), first_turns(target, prompts)
     chance, total, finished = Chance(seed, target.device), sum(1 + len(p.later_turns) for p in prompts), 0
     with progress("Evaluating") as update:
@@ -63,32 +53,40 @@ def converse(decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit:
     return replies
 
 
+def converse_on_all_ranks(
+    decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit: int, seed: int
+) -> list[Talk]:
+    """Each process decodes its share of the prompts, and gets the replies to all."""
+    rank, size = ranks.rank(), ranks.size()
+    shares = ranks.gather(converse(decoder, target, prompts[rank::size], limit, digest(seed, rank) if rank else seed))
+    return [shares[index % size][index // size] for index in range(len(prompts))]
+
+
 def measure(decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit: int, seed: int) -> dict[str, Any]:
-    counters = [
-        Counters.of(
-            [count for reply in turns for count in reply.accepted],
-            decoder.settings.draft_tokens,
-            sum(len(reply.tokens) for reply in turns),
-        )
-        for turns in converse(decoder, target, prompts, limit, seed)
-    ]
-    by_category: dict[str, list[Counters]] = {}
-    for prompt, counted in zip(prompts, counters, strict=True):
-        by_category.setdefault(prompt.category, []).append(counted)
-    return summarise(counters) | {"categories": {name: summarise(group) for name, group in by_category.items()}}
+    return figures(converse_on_all_ranks(decoder, target, prompts, limit, seed), prompts, decoder.settings.draft_tokens)
 
 
-def round_seconds(decoders: Sequence[Decoder], prompts: Sequence[list[int]]) -> list[float]:
-    """Each decoder's mean time for a round at batch 1. They take turns, so that a busy machine slows all alike."""
-    times: list[list[float]] = [[] for _ in decoders]
-    for prompt in prompts[:: -(-len(prompts) // TIMED_PROMPTS)]:
-        for decoder, taken in zip(decoders, times, strict=True):
-            endless = replace(decoder, stop_tokens=set())
-            chance = Chance(0, decoder.target.device)
-            moments = [
-                time.perf_counter()
-                for _ in endless.stream([prompt[-decoder.target.position_limit // 2 :]], TIMED_TOKENS, chance)
-            ]
-            taken += [later - earlier for earlier, later in pairwise(moments)]
-    # The slowest tenth is dropped: it holds the first calls, which build kernels.
-    return [statistics.mean(sorted(taken)[: len(taken) - len(taken) // 10]) for taken in times]
+def figures(talks: Sequence[Talk], prompts: Sequence[Prompt], depth: int) -> dict[str, Any]:
+    """Accepted length overall, by category, and by the length of the context in which a round began."""
+    counters, by_category, by_context = [], defaultdict(list), defaultdict(list)
+    for prompt, talk in zip(prompts, talks, strict=True):
+        accepted = [count for reply in talk for count in reply.accepted]
+        counters.append(Counters.of(accepted, depth, sum(len(reply.tokens) for reply in talk)))
+        by_category[prompt.category].append(counters[-1])
+        for span, counts in _by_context(talk).items():
+            by_context[span].append(Counters.of(counts, depth, len(counts) + sum(counts)))
+    return summarise(counters) | {
+        "categories": {name: summarise(group) for name, group in by_category.items()},
+        "contexts": {f"{low}-{high}": summarise(by_context[low, high]) for low, high in sorted(by_context)},
+    }
+
+
+def _by_context(talk: Talk) -> dict[tuple[int, int], list[int]]:
+    spans = defaultdict(list)
+    for reply in talk:
+        length = len(reply.prompt) + 1
+        for count in reply.accepted:
+            high = max(SHORT_CONTEXT, 1 << (length - 1).bit_length())
+            spans[high // 2 + 1 if high > SHORT_CONTEXT else 1, high].append(count)
+            length += count + 1
+    return spans

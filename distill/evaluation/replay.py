@@ -19,7 +19,6 @@ from distill.target.model import LanguageModel
 PASS_TOKENS = 2048
 
 
-@torch.no_grad()
 def replay(
     drafter: Drafter,
     target: LanguageModel,
@@ -29,6 +28,20 @@ def replay(
     settings: DecodingSettings,
 ) -> list[Counters]:
     """Expected counters of each example, under token-wise verification."""
+    return [chains[-1] for chains in replay_chains(drafter, target, examples, source, sampler, settings, shorter=False)]
+
+
+@torch.no_grad()
+def replay_chains(
+    drafter: Drafter,
+    target: LanguageModel,
+    examples: Sequence[Example],
+    source: StateSource,
+    sampler: Sampler,
+    settings: DecodingSettings,
+    shorter: bool = True,
+) -> list[list[Counters]]:
+    """The same for chains of 1, 2, … tokens. Each is walked anew: in a shorter one, rounds start at other places."""
     depth, counters = settings.draft_tokens, {}
     columns = Columns(drafter.head.to(target.dtype), target.head, drafter.vocabulary)
     for indices in micro_batches(examples, PASS_TOKENS):
@@ -46,8 +59,9 @@ def replay(
             )
             survival[anchors] = torch.cat([_survival(chunk, sampler, settings.drafts) for chunk in parts])
         for row, index in enumerate(indices):
-            reach = survival[row].double().cumprod(1).tolist()
-            counters[index] = _walk(anchors[row].tolist(), reach, int(batch.trained[row].sum()))
+            reach, marks, tokens = survival[row].double().cumprod(1), anchors[row].tolist(), batch.trained[row].sum()
+            lengths = range(1 if shorter else depth, depth + 1)
+            counters[index] = [_walk(marks, reach[:, :length].tolist(), int(tokens)) for length in lengths]
     return [counters[index] for index in range(len(examples))]
 
 

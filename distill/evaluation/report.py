@@ -1,16 +1,20 @@
-"""The report: a drafter beside the free n-gram baseline."""
+"""The report: a drafter beside the free n-gram baseline, what it costs, and the verdict."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any
 
-from distill import hardware
+from distill import hardware, ranks
 from distill.corpus.reader import Prompt
 from distill.decoding.loop import Decoder
 from distill.drafters.ngram import Ngram
-from distill.evaluation.live import first_turns, load_suite, measure, round_seconds
+from distill.evaluation import cost
+from distill.evaluation.live import converse_on_all_ranks, figures, first_turns, measure
+from distill.evaluation.samples import samples
+from distill.evaluation.suites import load_suite
 from distill.evaluation.tables import FORMAT
+from distill.evaluation.verdict import verdict
 from distill.files import digest
 from distill.settings import EvalSettings
 from distill.target.loading import Target
@@ -21,19 +25,24 @@ def versions() -> dict[str, str]:
 
 
 def build_report(name: str, decoder: Decoder, target: Target, settings: EvalSettings, seed: int) -> dict[str, Any]:
-    prompts = load_suite(settings)
+    """All processes call it, share the prompts, and get the same report. The first one does the timing."""
+    prompts, limit = load_suite(settings), settings.max_new_tokens
+    first_turns(target, prompts)  # a prompt that is too long is refused by all, not by one while the others wait
     decoder = replace(decoder, batch_size=settings.batch_size)
     lookup = replace(decoder, drafter=Ngram())
-    result = measure(decoder, target, prompts, settings.max_new_tokens, seed)
-    same = isinstance(decoder.drafter, Ngram)
-    baseline = dict(result) if same else measure(lookup, target, prompts, settings.max_new_tokens, seed)
-    plain, *rounds = round_seconds([replace(decoder, drafter=None), decoder, lookup], first_turns(target, prompts))
-    for figures, seconds in zip((result, baseline), rounds, strict=True):
-        figures |= {"round_seconds": seconds, "speedup": figures["accepted_length"] * plain / seconds}
-    if decoder.drafter is None:  # plain decoding is its own reference
-        result |= {"round_seconds": plain, "speedup": 1.0}
-    measured = {"ngram": baseline, "plain_step_seconds": plain}
-    return result | measured | conditions(name, decoder, target, settings, prompts, seed) | {"method": "live"}
+    talks = converse_on_all_ranks(decoder, target, prompts, limit, seed)
+    report = figures(talks, prompts, decoder.settings.draft_tokens)
+    baseline = report if isinstance(decoder.drafter, Ngram) else measure(lookup, target, prompts, limit, seed)
+    if ranks.rank() == 0:
+        replies = [reply for talk in talks for reply in talk]
+        contenders = [(decoder, report), (lookup, baseline), *cost.chains(decoder, target, replies)]
+        report, baseline, *chains = cost.at_batch_one(contenders, replies)
+        report["ngram"] = baseline
+        if decoder.drafter:
+            report["cost"] = cost.costs(decoder, target, report, replies) | cost.by_length(chains)
+        report |= conditions(name, decoder, target, settings, prompts, seed) | {"method": "live"}
+        report |= {"verdict": verdict(report), "samples": samples(target, prompts, talks)}
+    return ranks.gather(report)[0]
 
 
 def conditions(

@@ -5,10 +5,10 @@ from distill.settings.base import Count, Settings
 
 class EvalSettings(Settings):
     prompts: str = "suite"
-    """A JSONL file of prompts, or `suite` for the bundled one."""
+    """A file of prompts, `suite` for the bundled one, or `mt-bench`, `gsm8k`, `humaneval` or `spec-bench`."""
     limit: Count | None = None
-    """Use only this many prompts, spread evenly over the file."""
+    """Use only this many prompts, spread evenly over the categories."""
     max_new_tokens: Count = 192
     """The longest reply."""
     batch_size: Count = 16
-    """Replies decoded at once when accepted length is measured. Speed is timed at batch 1."""
+    """Replies decoded at once. Speed is timed at batch 1, 2, 4, … up to this."""

@@ -1,0 +1,206 @@
+"""The report's figures against plain counts, formulas and a clock that the test drives."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import tiny
+import torch
+
+from distill.corpus.reader import Prompt
+from distill.decoding.loop import Decoder, Reply
+from distill.drafters.ngram import Ngram
+from distill.drafters.standalone import Standalone
+from distill.evaluation import cost, timing
+from distill.evaluation.counters import Counters, summarise
+from distill.evaluation.live import figures
+from distill.evaluation.report import build_report
+from distill.evaluation.samples import samples
+from distill.evaluation.sizes import sizes
+from distill.evaluation.verdict import verdict
+from distill.sampling import Sampler
+from distill.settings import DecodingSettings, EvalSettings
+from distill.target.loading import Target
+
+
+def suite(folder, count=3, **settings):
+    rows = [{"turns": [f"Question {i}"] * (1 + i % 2), "category": "ab"[i % 2]} for i in range(count)]
+    (path := Path(folder, "prompts.jsonl")).write_text("\n".join(map(json.dumps, rows)))
+    return EvalSettings(prompts=str(path), **{"max_new_tokens": 9} | settings)
+
+
+def report_of(target, drafter, settings, **decoding):
+    decoder = Decoder(target, Sampler(0), set(), drafter, DecodingSettings(**decoding))
+    return build_report("drafter", decoder, target, settings, 0)
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(cost, "TIMED_ROUNDS", 3)
+    monkeypatch.setattr(cost, "TIMED_PROMPTS", 1)
+
+
+def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
+    """A pass of the target takes 10 s and 1 s a token; a perfect drafter is free."""
+    target, now = Target(tiny.model(), tiny.tokenizer(), "tiny"), [0]
+    drafter = Standalone(tiny.model(), target).freeze(torch.float32)
+
+    def charge(_module, inputs):
+        now[0] += 10 + inputs[0].numel()
+
+    target.model.get_input_embeddings().register_forward_pre_hook(charge)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    report = report_of(target, drafter, suite(tmp_path, 5, batch_size=6))
+    assert (report["accepted_length"], report["plain_step_seconds"], report["round_seconds"]) == (4, 11, 14)
+    batches = report["cost"]["batches"]
+    assert [row["batch"] for row in batches] == [1, 2, 4, 6]
+    for row in batches:
+        price = (10 + 4 * row["batch"]) / (10 + row["batch"])
+        assert row["break_even_accepted_length"] == pytest.approx(price)
+        assert [row["speedup"], *row["speedup_ci"]] == pytest.approx([4 / price] * 3)
+    assert [row["round_seconds"] for row in report["cost"]["chains"]] == [12, 13, 14, 15, 16]
+    assert report["cost"]["best_draft_tokens"] == 3  # 8 tokens take two rounds from 3 drafts on
+    assert report["cost"]["break_even_batch"] is None and report["verdict"]["outcome"] == "pays"
+
+    useless = report_of(target, Standalone(tiny.model(seed=1), target).freeze(torch.float32), suite(tmp_path))
+    assert useless["speedup"] == pytest.approx(useless["accepted_length"] * 11 / 14)
+    assert useless["cost"]["break_even_batch"] == 1 and useless["verdict"]["outcome"] == "nothing"
+
+
+def test_batches_that_might_not_fit_are_not_timed(tmp_path, monkeypatch):
+    target = tiny.target()
+    held = sizes(None, target)
+    room = 4 * 3 * 50 * held["kv_bytes_per_token"]["target"]  # for twice two caches of three rows
+    monkeypatch.setattr(cost.hardware, "memory", lambda _: held["weight_bytes"]["target"] + room)
+    report = report_of(target, Ngram(), suite(tmp_path, 8))
+    assert [row["batch"] for row in report["cost"]["batches"]] in ([1, 2], [1, 2, 4])
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_each_chain_length_replays_as_it_decodes(family):
+    target = tiny.target(vocab_size=6)
+    drafter = tiny.drafter(family, target, noise=0.3).freeze(torch.float32)
+    decoder, prompts = Decoder(target, Sampler(0), set(), drafter, batch_size=8), tiny.prompts(8, 6)
+    chains = cost.chains(decoder, target, decoder.generate(prompts, 25, tiny.chance()))
+    assert len(chains) == min(5, drafter.max_depth)
+    for length, (cut, replayed) in enumerate(chains, 1):
+        replies = cut.generate(prompts, 25, tiny.chance())
+        assert cut.settings.draft_tokens == length
+        assert replayed["by_prompt"] == [[sum(reply.accepted), len(reply.accepted)] for reply in replies]
+    assert chains[0][1]["accepted"] > 0
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_sizes_are_those_of_the_weights_before_packing(family):
+    target, plain = tiny.target(), tiny.model()
+    drafter = tiny.drafter(family, target, vocabulary=50 if family == "eagle3" else None)
+    count = sum(x.numel() for x in drafter.parameters()) + 50 * 32 * (family == "eagle3")
+    layer = 2 * 2 * 8 * 4  # keys and values, heads, their width, bytes
+    layers = {"eagle3": 1, "dflash": 2, "dspark": 2, "standalone": 4}[family]
+    assert sizes(drafter.freeze(torch.float32), target) == {
+        "parameters": {"drafter": count, "target": plain.num_parameters()},
+        "weight_bytes": {"drafter": 4 * count, "target": 4 * plain.num_parameters()},
+        "kv_bytes_per_token": {"drafter": layers * layer, "target": 4 * layer},
+    }
+
+
+def test_tied_weights_count_once_and_recurrent_layers_hold_no_keys():
+    assert sizes(None, tiny.target("qwen3"))["weight_bytes"]["target"] == 4 * tiny.model("qwen3").num_parameters()
+    assert sizes(Ngram(), tiny.target("qwen3_5_text"))["kv_bytes_per_token"] == {"drafter": 0, "target": 2 * 128}
+
+
+def test_a_short_context_window_and_one_token_replies_are_timed(tmp_path):
+    target = tiny.target("gpt2", max_position_embeddings=24)
+    report = report_of(target, Ngram(), suite(tmp_path, 2, max_new_tokens=1), draft_tokens=16)
+    assert (report["rounds"], report["accepted_length"]) == (0, 1) and report["speedup"] > 0
+    json.dumps(report, allow_nan=False)
+
+
+def test_rounds_are_counted_under_the_context_in_which_they_began():
+    # The rounds begin with 62, 64, 68 and 69 tokens, and then with 129.
+    talks = [[Reply(0, [0] * 61, 9, accepted=[1, 3, 0, 2]), Reply(0, [0] * 128, 9, accepted=[1])]]
+    contexts = figures(talks, [Prompt([], "")], 3)["contexts"]
+    counted = {span: (row["accepted"], row["rounds"]) for span, row in contexts.items()}
+    assert counted == {"1-64": (4, 2), "65-128": (2, 2), "129-256": (1, 1)}
+
+
+def test_a_sample_is_the_reply_with_characters_whole_and_each_piece_credited():
+    target = tiny.target()
+    tokens = target.tokenizer.encode("a€bc!")  # the euro sign takes three
+    reply = Reply(0, [5], 99, [*tokens, 1], [1, 2, 1], finish_reason="stop")
+    reply.rejected = [[], target.tokenizer.encode("x"), []]
+    (sample,) = samples(target, [Prompt([{"role": "user", "content": "?"}], "")], [[reply]])
+    expected = [["target", "a"], ["accepted", "€b"], ["rejected", "x"], ["target", "c"], ["accepted", "!"]]
+    assert sample["pieces"] == expected and not sample["cut"]
+
+
+@pytest.mark.parametrize(
+    ("own", "lookup", "at_eight", "outcome", "words"),
+    [
+        (1.5, 1.1, 1.3, "pays", "1.50x the speed of plain decoding at batch 1 (free n-gram lookup: 1.10x), and still"),
+        (1.5, 1.1, 0.8, "pays", "no clear gain at batch 8"),
+        (1.3, 1.4, 0.8, "no better than lookup", "buys nothing over free n-gram lookup"),
+        (1.3, 1.28, 0.8, "no better than lookup", "buys nothing certain over"),
+        (1.03, 0.9, 0.8, "unclear", "buys nothing that this measurement can tell from noise"),
+        (0.7, 0.9, 0.5, "nothing", "buys nothing: it gives 0.70x"),
+    ],
+)
+def test_the_verdict_claims_only_what_the_intervals_allow(own, lookup, at_eight, outcome, words):
+    def speed(x):
+        return {"speedup": x, "speedup_ci": [x - 0.1, x + 0.1], "break_even_accepted_length": 2}
+
+    batches = [speed(own) | {"batch": 1}, speed(at_eight) | {"batch": 8}]
+    report = speed(own) | {"drafter": "d", "dtype": "float32", "hardware": "an abacus", "cost": {"batches": batches}}
+    said = verdict(report | {"ngram": speed(lookup), "speedup_over_ngram_ci": speed(own / lookup)["speedup_ci"]})
+    assert said["outcome"] == outcome and words in said["text"]
+    assert said["text"].startswith("In draft-distill's decoder, in float32 on an abacus") and ". " not in said["text"]
+
+
+def test_noise_that_hits_both_sides_cancels_and_other_noise_widens_the_interval():
+    counted = summarise([Counters(10, [10], 20)] * 4)
+    load = 1 + torch.rand(40, generator=torch.Generator().manual_seed(0)).double().numpy()
+    assert timing.speed(counted, 1.25 * load, load)["speedup_ci"] == pytest.approx([1.6, 1.6])
+    low, high = timing.speed(counted, 1.25 * load[::-1], load)["speedup_ci"]
+    assert low < 1.55 and high > 1.65
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 5])
+def test_two_processes_share_the_prompts_and_get_one_report(tmp_path, count):
+    command = [sys.executable, __file__, str(tmp_path), str(suite(tmp_path, count).prompts)]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    processes = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
+    try:
+        assert [process.wait(300) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    alone = report_of(tiny.target(), Ngram(), suite(tmp_path, count))
+    assert first["report"] == second["report"]
+    assert all(first["report"][key] == alone[key] for key in ("by_prompt", "categories", "contexts", "samples"))
+    assert (first["shares"][0], second["shares"][0]) == ((count + 1) // 2, count // 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_report_on_a_gpu(tmp_path):
+    target = Target(tiny.model().cuda(), tiny.tokenizer(), "tiny")
+    report = report_of(target, Standalone(tiny.model(), target).freeze(torch.float32), suite(tmp_path))
+    assert report["accepted_length"] == 4 and [row["batch"] for row in report["cost"]["batches"]] == [1, 2, 4]
+
+
+if __name__ == "__main__":  # one of the two processes
+    from distill.evaluation import live
+
+    folder, prompts, rank = sys.argv[1:]
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
+    shares, converse = [], live.converse
+    live.converse = lambda *arguments: shares.append(len(arguments[2])) or converse(*arguments)
+    made = report_of(tiny.target(), Ngram(), EvalSettings(prompts=prompts, max_new_tokens=9))
+    Path(folder, f"{rank}.json").write_text(json.dumps({"report": made, "shares": shares}))
+    torch.distributed.destroy_process_group()
