@@ -29,7 +29,7 @@ FIRST_RELEASE = """accepted_length accepted_length_ci acceptance_by_depth accept
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("run"), tiny.target()
-    rows = [{"prompt": HOSTILE[i % 2][: 99 - i], "category": CATEGORIES[i % 3]} for i in range(4)]
+    rows = [{"prompt": HOSTILE[i % 2][: 99 - 20 * i], "category": CATEGORIES[i % 3]} for i in range(4)]
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "recipe.yaml").write_text(f"output: {HOSTILE[1]}\n")
     steps = [{"step": step, "loss": 1 / step, "accepted_length": 1 + step / 9} for step in (1, 2, 3)]
@@ -113,7 +113,7 @@ def test_a_report_of_the_first_release_still_opens(folder, tmp_path, capsys):
     print_report(read_report(tmp_path))
     print_comparison([tmp_path, folder])
     shown = capsys.readouterr().out
-    assert "+0.00 [+0.00, +0.00]" in shown and "Not like for like" not in shown
+    assert shown.count("+0.00") == 3 and "Not like for like" not in shown
     assert f"{report['speedup']:.2f}x" in (tmp_path / "report.html").read_text(encoding="utf-8")
     replayed = {key: value for key, value in old.items() if key not in ("ngram", "categories")} | {"speedup": None}
     assert "no timings" in render(replayed)

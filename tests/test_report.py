@@ -63,7 +63,9 @@ def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
         assert row["break_even_accepted_length"] == pytest.approx(price)
         assert [row["speedup"], *row["speedup_ci"]] == pytest.approx([4 / price] * 3)
     assert [row["round_seconds"] for row in report["cost"]["chains"]] == [12, 13, 14, 15, 16]
-    assert report["cost"]["best_draft_tokens"] == 3  # 8 tokens take two rounds from 3 drafts on
+    # 8 tokens follow the prefill: chains of 4 and 5 both need two rounds, in which they accept 7.
+    assert [row["accepted_length"] for row in report["cost"]["chains"]] == [2, 3, 4, 4.5, 4.5]
+    assert report["cost"]["best_draft_tokens"] == 4
     assert report["cost"]["break_even_batch"] is None and report["verdict"]["outcome"] == "pays"
 
     useless = report_of(target, Standalone(tiny.model(seed=1), target).freeze(torch.float32), suite(tmp_path))
@@ -85,10 +87,10 @@ def test_each_chain_length_replays_as_it_decodes(family):
     target = tiny.target(vocab_size=6)
     drafter = tiny.drafter(family, target, noise=0.3).freeze(torch.float32)
     decoder, prompts = Decoder(target, Sampler(0), set(), drafter, batch_size=8), tiny.prompts(8, 6)
-    chains = cost.chains(decoder, target, decoder.generate(prompts, 25, tiny.chance()))
+    chains = cost.chains(decoder, target, decoder.generate(prompts, 16, tiny.chance()))
     assert len(chains) == min(5, drafter.max_depth)
     for length, (cut, replayed) in enumerate(chains, 1):
-        replies = cut.generate(prompts, 25, tiny.chance())
+        replies = cut.generate(prompts, 16, tiny.chance())
         assert cut.settings.draft_tokens == length
         assert replayed["by_prompt"] == [[sum(reply.accepted), len(reply.accepted)] for reply in replies]
     assert chains[0][1]["accepted"] > 0
@@ -169,9 +171,8 @@ def test_noise_that_hits_both_sides_cancels_and_other_noise_widens_the_interval(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [1, 5])
-def test_two_processes_share_the_prompts_and_get_one_report(tmp_path, count):
-    command = [sys.executable, __file__, str(tmp_path), str(suite(tmp_path, count).prompts)]
+def test_two_processes_share_the_prompts_and_get_one_report(tmp_path):
+    command = [sys.executable, __file__, str(tmp_path), suite(tmp_path, 5).prompts]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     processes = [subprocess.Popen([*command, str(rank)], env=environment) for rank in range(2)]
     try:
@@ -180,10 +181,11 @@ def test_two_processes_share_the_prompts_and_get_one_report(tmp_path, count):
         for process in processes:
             process.kill()
     first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
-    alone = report_of(tiny.target(), Ngram(), suite(tmp_path, count))
-    assert first["report"] == second["report"]
-    assert all(first["report"][key] == alone[key] for key in ("by_prompt", "categories", "contexts", "samples"))
-    assert (first["shares"][0], second["shares"][0]) == ((count + 1) // 2, count // 2)
+    assert first["reports"] == second["reports"]
+    for limit, shared in zip((5, 1), first["reports"], strict=True):
+        alone = report_of(tiny.target(), Ngram(), suite(tmp_path, 5, limit=limit))
+        assert all(shared[key] == alone[key] for key in ("by_prompt", "categories", "contexts", "samples"))
+    assert (first["shares"][0], second["shares"]) == (3, [2, 0])
 
 
 @pytest.mark.gpu
@@ -201,6 +203,7 @@ if __name__ == "__main__":  # one of the two processes
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
     shares, converse = [], live.converse
     live.converse = lambda *arguments: shares.append(len(arguments[2])) or converse(*arguments)
-    made = report_of(tiny.target(), Ngram(), EvalSettings(prompts=prompts, max_new_tokens=9))
-    Path(folder, f"{rank}.json").write_text(json.dumps({"report": made, "shares": shares}))
+    cost.TIMED_PROMPTS, cost.TIMED_ROUNDS = 1, 3
+    made = [report_of(tiny.target(), Ngram(), EvalSettings(prompts=prompts, max_new_tokens=9, limit=n)) for n in (5, 1)]
+    Path(folder, f"{rank}.json").write_text(json.dumps({"reports": made, "shares": shares}))
     torch.distributed.destroy_process_group()

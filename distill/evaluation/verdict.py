@@ -9,7 +9,7 @@ def verdict(report: dict[str, Any]) -> dict[str, str]:
     if not report.get("speedup_ci"):
         return {
             "outcome": "untimed",
-            "text": f"Accepted length is {report['accepted_length']:.2f}; this report has no timings to judge its cost by.",
+            "text": f"Accepted length is {report['accepted_length']:.2f}; there are no timings to judge it by.",
         }
     if not report.get("cost"):
         return {"outcome": "nothing", "text": f"This is plain decoding {where}: there is no drafter."}
