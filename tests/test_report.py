@@ -12,6 +12,7 @@ import tiny
 import torch
 
 from distill.corpus.reader import Prompt
+from distill.decoding import round as rounds
 from distill.decoding.loop import Decoder, Reply
 from distill.drafters.ngram import Ngram
 from distill.drafters.standalone import Standalone
@@ -40,12 +41,12 @@ def report_of(target, drafter, settings, **decoding):
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(cost, "TIMED_ROUNDS", 3)
+    monkeypatch.setattr(cost, "TIMED_TURNS", 3)
     monkeypatch.setattr(cost, "TIMED_PROMPTS", 1)
 
 
 def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
-    """A pass of the target takes 10 s and 1 s a token; a perfect drafter is free."""
+    """A pass of the target takes 10 s and 1 s a token; a perfect drafter takes no time."""
     target, now = Target(tiny.model(), tiny.tokenizer(), "tiny"), [0]
     drafter = Standalone(tiny.model(), target).freeze(torch.float32)
 
@@ -53,7 +54,8 @@ def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
         now[0] += 10 + inputs[0].numel()
 
     target.model.get_input_embeddings().register_forward_pre_hook(charge)
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    for module in (timing, rounds):
+        monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     report = report_of(target, drafter, suite(tmp_path, 5, batch_size=6))
     assert (report["accepted_length"], report["plain_step_seconds"], report["round_seconds"]) == (4, 11, 14)
     batches = report["cost"]["batches"]
@@ -67,10 +69,28 @@ def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
     assert [row["accepted_length"] for row in report["cost"]["chains"]] == [2, 3, 4, 4.5, 4.5]
     assert report["cost"]["best_draft_tokens"] == 4
     assert report["cost"]["break_even_batch"] is None and report["verdict"]["outcome"] == "pays"
+    assert report["cost"]["drafting_share"] == 0
 
-    useless = report_of(target, Standalone(tiny.model(seed=1), target).freeze(torch.float32), suite(tmp_path))
-    assert useless["speedup"] == pytest.approx(useless["accepted_length"] * 11 / 14)
+    slow = Standalone(tiny.model(seed=1), target).freeze(torch.float32)  # wrong, and 2 s for each of its three passes
+    slow.model.get_input_embeddings().register_forward_pre_hook(lambda *_: now.__setitem__(0, now[0] + 2))
+    useless = report_of(target, slow, suite(tmp_path))
+    assert useless["speedup"] == pytest.approx(useless["accepted_length"] * 11 / 20)
+    assert useless["cost"]["drafting_share"] == pytest.approx(6 / 20)
     assert useless["cost"]["break_even_batch"] == 1 and useless["verdict"]["outcome"] == "nothing"
+
+
+def test_bursts_of_rounds_are_timed_as_rounds(monkeypatch):
+    now = [0]
+
+    def burst(graphs, rows, longest, count):
+        now[0] += 7 * count
+        return [graphs.rounds.round(slice(0, rows)) for _ in range(count)]
+
+    monkeypatch.setattr(timing.Graphs, "suit", lambda target: True)
+    monkeypatch.setattr(timing.Graphs, "burst", burst)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    decoders = [Decoder(tiny.target(), Sampler(0), set(), drafter) for drafter in (None, Ngram())]
+    assert [times.tolist() for times in timing.time_rounds(decoders, [tiny.prompts(2)], 3)] == [[7] * 3] * 2
 
 
 def test_batches_that_might_not_fit_are_not_timed(tmp_path, monkeypatch):
@@ -133,8 +153,8 @@ def test_rounds_are_counted_under_the_context_in_which_they_began():
 def test_a_sample_is_the_reply_with_characters_whole_and_each_piece_credited():
     target = tiny.target()
     tokens = target.tokenizer.encode("a€bc!")  # the euro sign takes three
-    reply = Reply(0, [5], 99, [*tokens, 1], [1, 2, 1], finish_reason="stop")
-    reply.rejected = [[], target.tokenizer.encode("x"), []]
+    rejected = [[], target.tokenizer.encode("x"), []]
+    reply = Reply(0, [5], 99, [*tokens, 1], [1, 2, 1], rejected=rejected, finish_reason="stop")
     (sample,) = samples(target, [Prompt([{"role": "user", "content": "?"}], "")], [[reply]])
     expected = [["target", "a"], ["accepted", "€b"], ["rejected", "x"], ["target", "c"], ["accepted", "!"]]
     assert sample["pieces"] == expected and not sample["cut"]
@@ -203,7 +223,7 @@ if __name__ == "__main__":  # one of the two processes
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
     shares, converse = [], live.converse
     live.converse = lambda *arguments: shares.append(len(arguments[2])) or converse(*arguments)
-    cost.TIMED_PROMPTS, cost.TIMED_ROUNDS = 1, 3
+    cost.TIMED_PROMPTS, cost.TIMED_TURNS = 1, 3
     made = [report_of(tiny.target(), Ngram(), EvalSettings(prompts=prompts, max_new_tokens=9, limit=n)) for n in (5, 1)]
     Path(folder, f"{rank}.json").write_text(json.dumps({"reports": made, "shares": shares}))
     torch.distributed.destroy_process_group()

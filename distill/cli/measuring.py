@@ -85,8 +85,10 @@ def evaluate(
     load_suite(checked)  # a bad file is refused before the models load
     from distill import ranks
     from distill.evaluation.page import run_of, write_report
+    from distill.training.launch import launched
 
-    report = distill.load(drafter, **loading).evaluate(seed=seed, **settings)
+    with launched():
+        report = distill.load(drafter, **loading).evaluate(seed=seed, **settings)
     if ranks.rank() == 0:
         print_report(report)
         out = out or next(path for n in range(1, sys.maxsize) if not (path := Path(f"runs/eval-{n}")).exists())

@@ -17,10 +17,11 @@ from distill.evaluation.replay import replay_chains
 from distill.evaluation.sizes import sizes
 from distill.evaluation.suites import spread
 from distill.evaluation.timing import drafting_share, resampled_speed, speed, time_rounds
+from distill.settings import DecodingSettings
 from distill.target.loading import Target
 
 Contender = tuple[Decoder, dict[str, Any]]  # with its accepted length and counters
-TIMED_PROMPTS, TIMED_ROUNDS = 3, 12
+TIMED_PROMPTS, TIMED_TURNS = 3, 12
 REPLAYED_REPLIES, REPLAYED_TOKENS = 24, 512
 LONGER_CHAINS = 2  # tokens beyond the chain that was asked for
 
@@ -33,11 +34,16 @@ def at_batch_one(contenders: Sequence[Contender], replies: Sequence[Reply]) -> l
 
     decoders = {None: replace(contenders[0][0], drafter=None)} | {kind(decoder): decoder for decoder, _ in contenders}
     rows = [[row] for row in _contexts(replies, TIMED_PROMPTS)]
-    times = dict(zip(decoders, time_rounds(list(decoders.values()), rows, TIMED_ROUNDS), strict=True))
+    times = dict(zip(decoders, time_rounds(list(decoders.values()), rows, TIMED_TURNS), strict=True))
     timed = [figures | speed(figures, times[kind(decoder)], times[None]) for decoder, figures in contenders]
     own, lookup = (resampled_speed(figures, times[kind(decoder)]) for decoder, figures in contenders[:2])
     timed[0] |= {"plain_step_seconds": float(times[None].mean()), "speedup_over_ngram_ci": interval(own / lookup)}
     return timed
+
+
+def chain_of(settings: DecodingSettings, length: int) -> DecodingSettings:
+    """As engines draft: no tree and no cut."""
+    return settings.model_copy(update={"draft_tokens": length, "tree_nodes": 0, "confidence": 0.0})
 
 
 def chains(decoder: Decoder, target: Target, replies: Sequence[Reply]) -> list[Contender]:
@@ -46,7 +52,7 @@ def chains(decoder: Decoder, target: Target, replies: Sequence[Reply]) -> list[C
     if not isinstance(drafter, Drafter):
         return []
     depth = min(drafter.max_depth, decoder.settings.draft_tokens + LONGER_CHAINS)
-    shapes = [decoder.settings.model_copy(update={"draft_tokens": length}) for length in range(1, depth + 1)]
+    shapes = [chain_of(decoder.settings, length) for length in range(1, depth + 1)]
     examples = [Example.of(reply.prompt, reply.tokens[:REPLAYED_TOKENS]) for reply in spread(replies, REPLAYED_REPLIES)]
     counters = replay_chains(drafter, target, examples, OnlineStates(target, drafter.taps), decoder.sampler, shapes[-1])
     return [
@@ -72,12 +78,12 @@ def costs(decoder: Decoder, target: Target, figures: dict[str, Any], replies: Se
             if 2 * size * max(map(len, rows)) * sum(held["kv_bytes_per_token"].values()) > free / 2:
                 break
             try:
-                plain, own = time_rounds([replace(decoder, drafter=None), decoder], [rows], TIMED_ROUNDS)
+                plain, own = time_rounds([replace(decoder, drafter=None), decoder], [rows], TIMED_TURNS)
             except torch.OutOfMemoryError:
                 break
             batches.append({"batch": size, "plain_step_seconds": float(plain.mean())} | speed(figures, own, plain))
     return held | {
-        "drafting_share": drafting_share(decoder, _contexts(replies, 1), TIMED_ROUNDS),
+        "drafting_share": drafting_share(decoder, _contexts(replies, 1), TIMED_TURNS),
         "batches": batches,
         "break_even_batch": next((row["batch"] for row in batches if row["speedup"] <= 1), None),
     }

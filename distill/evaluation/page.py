@@ -8,7 +8,6 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from distill import ranks
 from distill.evaluation.suites import spread
 from distill.evaluation.tables import Figures, sheets, summary
 from distill.evaluation.verdict import verdict
@@ -17,13 +16,12 @@ from distill.files import write_json, write_text
 CURVE_POINTS = 400
 
 
-def write_report(report: Figures, folder: Path, run: Path | None = None) -> None:
-    """`run` is the output folder of the run that trained the drafter; `report` gains its recipe and curve."""
-    if run:
-        report["run"] = read_run(run)
-    if ranks.rank() == 0:
-        write_json(folder / "report.json", report)
-        write_text(folder / "report.html", render(report))
+def write_report(report: Figures, folder: Path, run: Path | None = None) -> Figures:
+    """Returns it as written: with the recipe and curve in `run`, the folder of the run that trained the drafter."""
+    report = report | {"run": read_run(run)} if run else report
+    write_json(folder / "report.json", report)
+    write_text(folder / "report.html", render(report))
+    return report
 
 
 def run_of(drafter: str) -> Path | None:

@@ -29,10 +29,11 @@ def build_report(name: str, decoder: Decoder, target: Target, settings: EvalSett
     prompts, limit = load_suite(settings), settings.max_new_tokens
     first_turns(target, prompts)  # a prompt that is too long is refused by all, not by one while the others wait
     decoder = replace(decoder, batch_size=settings.batch_size)
-    lookup = replace(decoder, drafter=Ngram())
+    lookup = replace(decoder, drafter=Ngram(), settings=cost.chain_of(decoder.settings, decoder.settings.draft_tokens))
+    decoder = lookup if isinstance(decoder.drafter, Ngram) else decoder
     talks = converse_on_all_ranks(decoder, target, prompts, limit, seed)
     report = figures(talks, prompts, decoder.settings.draft_tokens)
-    baseline = report if isinstance(decoder.drafter, Ngram) else measure(lookup, target, prompts, limit, seed)
+    baseline = report if decoder is lookup else measure(lookup, target, prompts, limit, seed)
     if ranks.rank() == 0:
         replies = [reply for talk in talks for reply in talk]
         contenders = [(decoder, report), (lookup, baseline), *cost.chains(decoder, target, replies)]
@@ -56,6 +57,7 @@ def conditions(
         "dtype": str(target.dtype).removeprefix("torch."),
         "sampling": asdict(decoder.sampler),
         **decoder.settings.model_dump(),
+        "shape": decoder.settings.describe(),
         "suite": settings.prompts,
         "suite_digest": f"{digest([(prompt.messages, prompt.later_turns) for prompt in prompts]):x}",
         "max_new_tokens": settings.max_new_tokens,

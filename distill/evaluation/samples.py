@@ -39,7 +39,7 @@ def _pieces(target: Target, reply: Reply) -> Iterator[tuple[str, str]]:
         text = target.text(reply.tokens[:end] + tokens)
         return (text if end >= len(reply.tokens) else text.rstrip("\ufffd"))[len(said) :]
 
-    rejected = getattr(reply, "rejected", None) or [[]] * len(reply.accepted)
+    rejected = reply.rejected or [[]] * len(reply.accepted)  # plain decoding rejects nothing
     for accepted, turned_down in [(0, []), *zip(reply.accepted[:SHOWN_ROUNDS], rejected, strict=False)]:
         end += accepted
         yield "accepted", (text := following([]))

@@ -18,9 +18,9 @@ def sizes(drafter: object, target: Target) -> dict[str, dict[str, int]]:
     theirs = _weights(target.model)
     own, session = {}, None
     if isinstance(drafter, Drafter):
-        own = {place: x for place, x in _weights(drafter).items() if place not in theirs}
-        own |= {x.data_ptr(): x for x in (drafter.head.weight, getattr(drafter, "embedding", target.embedding))}
-        own = {place: x for place, x in own.items() if place not in theirs and place != target.head.weight.data_ptr()}
+        shared = _weights(target.model, target.head.weight, target.embedding)
+        used = _weights(drafter, drafter.head.weight, getattr(drafter, "embedding", target.embedding))
+        own = {place: x for place, x in used.items() if place not in shared}
         session = drafter.session(1, 8)
 
     # Caches make their buffers when the first tokens arrive.
@@ -36,10 +36,10 @@ def sizes(drafter: object, target: Target) -> dict[str, dict[str, int]]:
     }
 
 
-def _weights(model: nn.Module) -> dict[int, Tensor]:
+def _weights(model: nn.Module, *others: Tensor) -> dict[int, Tensor]:
     """By address, so that tied ones count once. Packed and quantised ones, which have none, are never tied."""
     packed = [x for m in model.modules() if isinstance(m, FrozenLinear) for x in (m.matrix, m.bias) if x is not None]
-    return {id(x) if x.is_mkldnn else x.data_ptr() or id(x): x for x in (*model.parameters(), *packed)}
+    return {id(x) if x.is_mkldnn else x.data_ptr() or id(x): x for x in (*model.parameters(), *packed, *others)}
 
 
 def _bytes(x: Any) -> int:

@@ -25,7 +25,7 @@ COMPARABLE = {  # conditions that change accepted length, whatever the drafter
     "max_new_tokens": "reply length",
     "method": "method",
 }
-OPTIONAL = {"precision": "precision", "tree_nodes": "tree size", "lookup": "merged lookup", "confidence": "confidence"}
+NEWER = {"precision": "precision", "tree_nodes": "tree size", "confidence": "confidence"}  # older reports lack these
 CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], "\ufffd")  # a terminal would obey them
 
 
@@ -113,17 +113,16 @@ def _sizes(cost: Figures) -> Sheet:
     for key, (name, unit) in kinds.items():
         own, theirs = cost[key]["drafter"], cost[key]["target"]
         rows.append([name, _amount(own, unit), _amount(theirs, unit), f"{own / (own + theirs or 1):.1%}"])
-    if (share := cost["drafting_share"]) is not None:
-        whole = 1000 * cost["batches"][0]["round_seconds"]
-        rows.append(["Round at batch 1", f"{share * whole:.1f} ms", f"{(1 - share) * whole:.1f} ms", f"{share:.1%}"])
+    share, whole = cost["drafting_share"], 1000 * cost["batches"][0]["round_seconds"]
+    rows.append(["Round at batch 1", f"{share * whole:.1f} ms", f"{(1 - share) * whole:.1f} ms", f"{share:.1%}"])
     return Sheet(["", "Drafter", "Target", "Drafter's share"], rows)
 
 
 def summary(report: Figures) -> str:
     """What was measured."""
-    shape = report.get("shape") or f"a chain of {report['draft_tokens']}"
+    shape = report.get("shape") or f"a chain of {report['draft_tokens']} {report['drafts']} drafts"
     return (
-        f"{report['prompts']} prompts ({report['suite']}), {shape} with {report['drafts']} drafts, "
+        f"{report['prompts']} prompts ({report['suite']}), {shape}, "
         f"temperature {report['sampling']['temperature']}, {report['method']}."
     )
 
@@ -146,12 +145,8 @@ def print_comparison(places: Sequence[Path]) -> None:
     for place, report in zip(places, reports, strict=True):
         paired = report is not first and report["suite_digest"] == first["suite_digest"]
         rows.append([str(place), _length(report), _gain(report, first) if paired else "-", _speedup(report)])
-    stated = [{"precision": report.get("dtype")} | report for report in reports]
-    unlike = [
-        words
-        for key, words in (COMPARABLE | OPTIONAL).items()
-        if any((report.get(key) or None) != (stated[0].get(key) or None) for report in stated)
-    ]
+    stated = [{"precision": report.get("dtype"), "tree_nodes": 0, "confidence": 0} | report for report in reports]
+    unlike = [words for key, words in (COMPARABLE | NEWER).items() if any(r[key] != stated[0][key] for r in stated)]
     note = f"Not like for like: the reports differ in {', '.join(unlike)}." if unlike else ""
     _print(Sheet(["Report", "Accepted length [95%]", "Gain over the first", "Speed-up"], rows, note))
 
