@@ -41,7 +41,6 @@ def report_of(target, drafter, settings, **decoding):
 
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
-    monkeypatch.setattr(cost, "TIMED_TURNS", 3)
     monkeypatch.setattr(cost, "TIMED_PROMPTS", 1)
 
 
@@ -223,7 +222,6 @@ if __name__ == "__main__":  # one of the two processes
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
     shares, converse = [], live.converse
     live.converse = lambda *arguments: shares.append(len(arguments[2])) or converse(*arguments)
-    cost.TIMED_PROMPTS, cost.TIMED_TURNS = 1, 3
     made = [report_of(tiny.target(), Ngram(), EvalSettings(prompts=prompts, max_new_tokens=9, limit=n)) for n in (5, 1)]
     Path(folder, f"{rank}.json").write_text(json.dumps({"reports": made, "shares": shares}))
     torch.distributed.destroy_process_group()

@@ -34,7 +34,7 @@ def at_batch_one(contenders: Sequence[Contender], replies: Sequence[Reply]) -> l
 
     decoders = {None: replace(contenders[0][0], drafter=None)} | {kind(decoder): decoder for decoder, _ in contenders}
     rows = [[row] for row in _contexts(replies, TIMED_PROMPTS)]
-    times = dict(zip(decoders, time_rounds(list(decoders.values()), rows, TIMED_TURNS), strict=True))
+    times = dict(zip(decoders, time_rounds(list(decoders.values()), rows, _turns(replies)), strict=True))
     timed = [figures | speed(figures, times[kind(decoder)], times[None]) for decoder, figures in contenders]
     own, lookup = (resampled_speed(figures, times[kind(decoder)]) for decoder, figures in contenders[:2])
     timed[0] |= {"plain_step_seconds": float(times[None].mean()), "speedup_over_ngram_ci": interval(own / lookup)}
@@ -78,12 +78,12 @@ def costs(decoder: Decoder, target: Target, figures: dict[str, Any], replies: Se
             if 2 * size * max(map(len, rows)) * sum(held["kv_bytes_per_token"].values()) > free / 2:
                 break
             try:
-                plain, own = time_rounds([replace(decoder, drafter=None), decoder], [rows], TIMED_TURNS)
+                plain, own = time_rounds([replace(decoder, drafter=None), decoder], [rows], _turns(replies))
             except torch.OutOfMemoryError:
                 break
             batches.append({"batch": size, "plain_step_seconds": float(plain.mean())} | speed(figures, own, plain))
     return held | {
-        "drafting_share": drafting_share(decoder, _contexts(replies, 1), TIMED_TURNS),
+        "drafting_share": drafting_share(decoder, _contexts(replies, 1), _turns(replies)),
         "batches": batches,
         "break_even_batch": next((row["batch"] for row in batches if row["speedup"] <= 1), None),
     }
@@ -95,6 +95,11 @@ def by_length(timed: Sequence[dict[str, Any]]) -> dict[str, Any]:
     rows = [{"draft_tokens": length} | {key: chain[key] for key in keys} for length, chain in enumerate(timed, 1)]
     best = max(rows, key=lambda row: row["speedup"], default={})
     return {"chains": rows, "best_draft_tokens": best.get("draft_tokens")}
+
+
+def _turns(replies: Sequence[Reply]) -> int:
+    """Fewer for short replies, so that a quick look stays quick."""
+    return min(TIMED_TURNS, 3 + max(len(reply.tokens) for reply in replies) // 8)
 
 
 def _contexts(replies: Sequence[Reply], count: int) -> list[list[int]]:
