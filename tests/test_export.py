@@ -6,24 +6,35 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+import transformers
 from engine import Engine
 from safetensors.torch import load_file
 from test_drafters import VARIANTS
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import normalizers
+from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+from typer.testing import CliRunner
 
-from distill.decoding.loop import Decoder
+from distill.cli import app
 from distill.drafters.layers import Shape, rotate
+from distill.drafters.session import Level
 from distill.drafters.standalone import Standalone, prune
 from distill.errors import DistillError
+from distill.formats import export as formats_export
+from distill.formats import gguf
 from distill.formats.checkpoint import Stored, save_drafter
-from distill.formats.export import export
+from distill.formats.engines import METHODS
+from distill.formats.export import check_export
 from distill.sampling import Sampler
-from distill.settings import DecodingSettings
+from distill.settings import DecodingSettings, ExportSettings
 from distill.target.head import Head
 from distill.target.loading import Target
 
 TOKENS = tiny.prompts(3)[2]
+
+
+def export(name, engine, out, target=None, **options):
+    return formats_export.export(name, engine, out, target or tiny.target(), **options)
 
 
 def saved(drafter, folder, target=None):
@@ -32,12 +43,12 @@ def saved(drafter, folder, target=None):
 
 
 @torch.no_grad()
-def our_draft(drafter, target):
-    tokens, rows, session = torch.tensor([TOKENS]), slice(0, 1), drafter.session(1, 40)
-    session.observe(rows, tokens, target.states(tokens[:, :-1], drafter.taps).taps, torch.tensor([len(TOKENS) - 1]))
+def our_draft(drafter, target, text=TOKENS):
+    tokens, rows, session = torch.tensor([text]), slice(0, 1), drafter.session(1, len(text) + 8)
+    session.observe(rows, tokens, target.states(tokens[:, :-1], drafter.taps).taps, torch.tensor([len(text) - 1]))
     drafted = session.propose(rows, 3, None, tiny.chance()).tokens
-    logits = [session.first(rows, 3), *(session.next(rows, drafted[:, d], d) for d in range(2))]
-    return drafted[0].tolist(), torch.cat(logits)
+    logits = [session.first(rows, 3), *(session.next(rows, Level(d, drafted[:, d, None])) for d in range(2))]
+    return drafted[0].tolist(), torch.cat(logits)[:, 0]
 
 
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
@@ -51,9 +62,9 @@ def test_an_engine_reading_the_export_drafts_as_we_do(tmp_path, family, options,
         weight.data = weight.data.bfloat16().float()
     if engine == "sglang" and family == "dspark" and "vocabulary" in options:
         with pytest.raises(DistillError, match=r"drafter\.vocabulary=full"):
-            export(saved(drafter, tmp_path, target), engine, tmp_path / "out")
+            export(saved(drafter, tmp_path, target), engine, tmp_path / "out", target)
         return
-    export(saved(drafter, tmp_path, target), engine, tmp_path / "out")
+    export(saved(drafter, tmp_path, target), engine, tmp_path / "out", target)
     served = Engine(tmp_path / "out", model, engine)
     (ours, our_logits), (theirs, their_logits) = our_draft(drafter, target), served.draft(TOKENS, 3)
     assert ours == theirs
@@ -75,7 +86,7 @@ def test_the_vocabulary_map_holds_offsets_and_the_config_follows_the_target(tmp_
     target = tiny.target("qwen3", max_position_embeddings=4096)
     drafter = tiny.drafter("eagle3", target)
     drafter.restrict(torch.tensor([9, 2, 5]))
-    export(saved(drafter, tmp_path, target), "vllm", tmp_path / "out")
+    export(saved(drafter, tmp_path, target), "vllm", tmp_path / "out", target)
     tensors, config = load_file(tmp_path / "out/model.safetensors"), AutoConfig.from_pretrained(tmp_path / "out")
     assert tensors["d2t"].tolist() == [2, 4, 7] and tensors["t2d"].nonzero()[:, 0].tolist() == [2, 5, 9]
     assert torch.equal(tensors["lm_head.weight"], target.head.weight[[2, 5, 9]].bfloat16())
@@ -93,25 +104,48 @@ def test_rotations_agree_with_the_exported_config_far_out(tmp_path):
     torch.testing.assert_close(rotate(x, position, drafter.shape.rope_theta), expected)
 
 
-def test_transformers_drafts_with_a_standalone_export_as_we_do(tmp_path):
-    target, model = tiny.target(), tiny.model()
-    export(saved(tiny.drafter("standalone", target), tmp_path), "transformers", tmp_path / "out")
-    assistant, report = AutoModelForCausalLM.from_pretrained(
-        tmp_path / "out", dtype=torch.float32, output_loading_info=True
-    )
-    assert not any(report.values())
-    assert AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() == target.tokenizer.get_vocab()
-    assistant.generation_config.update(
-        num_assistant_tokens=3, num_assistant_tokens_schedule="constant", assistant_confidence_threshold=0
-    )
-    decoder = Decoder(target, Sampler(0.0), {1}, Stored(str(tmp_path / "out")).load(target))
-    (reply,) = decoder.generate([TOKENS], 30, tiny.chance())
-    passes = []
-    model.register_forward_hook(lambda *_: passes.append(1))
-    start = torch.tensor([TOKENS + reply.tokens[:1]])  # transformers drafts in its prefill too
-    text = model.generate(start, assistant_model=assistant, max_new_tokens=29, do_sample=False)
-    assert text[0].tolist() == TOKENS + reply.tokens
-    assert len(passes) == len(reply.accepted) < 25
+def drafts_of_generate(command, model, prompt, monkeypatch, tmp_path):
+    """Runs the printed lines. Returns each round's text so far, and the draft that the target was then shown."""
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    rounds = []
+
+    def note(_module, _arguments, inputs):
+        cache = inputs.get("cache") or inputs["past_key_values"]
+        rounds.append((cache.get_seq_length(), inputs["input_ids"][0].tolist()))
+
+    inputs = {"input_ids": torch.tensor([prompt]), "max_new_tokens": 40, "do_sample": False}
+    scope = {"transformers": transformers, "target": model, "inputs": inputs}
+    with model.register_forward_pre_hook(note, with_kwargs=True):
+        exec(command.replace("\ntarget.generate", "\ntext = target.generate"), scope)
+    text = scope["text"][0].tolist()
+    assert text[len(prompt) :] == tiny.plain_greedy(model, prompt, 40, stops=[1])
+    return [(text[: cached + 1], shown[1:]) for cached, shown in rounds[1:] if cached + 5 < len(text)]
+
+
+@pytest.mark.parametrize(("family", "options"), [("standalone", {}), ("dflash", {}), ("dflash", {"causal": False})])
+def test_transformers_generate_drafts_as_we_do(tmp_path, monkeypatch, family, options):
+    model = tiny.model(num_hidden_layers=6)
+    target = Target(copy.deepcopy(model), tiny.tokenizer(), "tiny")
+    tapped = {} if family == "standalone" else {"taps": [1, 2, 4], "start": "random"}
+    drafter = tiny.drafter(family, target, depth=5, **tapped | options)  # served shorter than it was trained
+    for weight in drafter.parameters():
+        weight.data = weight.data.bfloat16().float()
+
+    def agreement():
+        command = export(name, "transformers", tmp_path / "out", target)
+        rounds = drafts_of_generate(command, model, TOKENS, monkeypatch, tmp_path)
+        assert len(rounds) >= 10
+        return sum(draft == our_draft(drafter, target, text)[0] for text, draft in rounds) / len(rounds)
+
+    name = saved(drafter, tmp_path, target)
+    assert agreement() == 1
+    if family == "standalone":
+        assert AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() == target.tokenizer.get_vocab()
+        return
+    drafter.taps = (2, 3, 5)
+    saved(drafter, tmp_path, target)
+    drafter.taps = (1, 2, 4)
+    assert agreement() < 0.5
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma3_text", "gpt2"])
@@ -156,12 +190,90 @@ def test_what_cannot_work_is_refused(tmp_path):
         Stored(name)
 
 
-def test_sglang_is_refused_a_block_drafter_for_a_target_that_scales_its_embedding(tmp_path):
-    target = tiny.target("gemma3_text")
-    name = saved(tiny.drafter("dflash", target), tmp_path, target)
-    with pytest.raises(DistillError, match="embeddings scaled"):
-        export(name, "sglang", tmp_path / "out")
-    assert "dflash" in export(name, "vllm", tmp_path / "out")
+@pytest.mark.parametrize(
+    ("engine", "family", "architecture", "message"),
+    [
+        ("sglang", "dflash", "gemma3_text", "embeddings scaled.*or export to vllm"),
+        ("transformers", "dflash", "gemma3_text", "embeddings scaled"),
+        ("transformers", "dflash", "phi", "output bias"),
+        ("llama.cpp", "eagle3", "gemma2", "cannot tap.*drafter.family=standalone.*vllm or sglang"),
+        ("llama.cpp", "standalone", "gpt2", "architecture is gpt2.*convert_hf_to_gguf"),
+        ("llama.cpp", "standalone", "mistral", "sliding windows"),
+    ],
+)
+def test_what_an_engine_would_misread_is_refused_before_training_and_after(
+    tmp_path, engine, family, architecture, message
+):
+    target = tiny.target(architecture)
+    drafter = Standalone(tiny.model(architecture), target) if family == "standalone" else tiny.drafter(family, target)
+    for start in (None, drafter):
+        with pytest.raises(DistillError, match=message):
+            check_export(ExportSettings(to=["vllm", engine]), family, drafter.taps, target, start)
+    with pytest.raises(DistillError, match=message):
+        export(saved(drafter, tmp_path, target), engine, tmp_path / "out", target)
+    assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_default_drafter_exports_for_every_engine_that_runs_its_family(tmp_path, family):
+    target, out = tiny.target(), tmp_path / "out"
+    drafter, settings = tiny.drafter(family, target), ExportSettings(target_gguf=str(tmp_path / "own.gguf"))
+    gguf.write(tmp_path / "own.gguf", "llama", target.config.to_dict(), tiny.model().state_dict(), target, "f16")
+    name, engines = saved(drafter, tmp_path), [engine for engine, methods in METHODS.items() if family in methods]
+    check_export(settings.model_copy(update={"to": engines}), family, drafter.taps, target)
+    for engine in engines:  # each replaces the one before, and spares what the user has put beside it
+        command = export(name, engine, out, settings=settings)
+        (out / "mine.txt").write_text("mine")
+        assert str(out) in command and str(tmp_path) not in (out / "README.md").read_text()
+        assert (out / "drafter.gguf").exists() == (engine == "llama.cpp") != (out / "model.safetensors").exists()
+    assert len(engines) >= 3 and sorted(path.name for path in tmp_path.iterdir()) == ["drafter", "out", "own.gguf"]
+
+
+@pytest.mark.parametrize("fault", ["rows", "taps", "overflow"])
+def test_an_export_that_reads_back_wrong_is_not_kept(tmp_path, monkeypatch, fault):
+    drafter = tiny.drafter("eagle3", tiny.target(), start="random")
+    export(saved(drafter, tmp_path), "vllm", tmp_path / "out")
+    before, write = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}, gguf.write
+
+    def faulty(path, kind, config, tensors, target, precision, taps):
+        changed = tensors["fc.weight"].flip(0) if fault == "rows" else tensors["fc.weight"]
+        head = tensors["lm_head.weight"] * (1e6 if fault == "overflow" else 1)
+        tensors = tensors | {"fc.weight": changed, "lm_head.weight": head}
+        write(path, kind, config, tensors, target, precision, (1, 1, 3) if fault == "taps" else taps)
+
+    monkeypatch.setattr(gguf, "write", faulty)
+    with pytest.raises(DistillError, match="cannot hold" if fault == "overflow" else "not kept"):
+        export(str(tmp_path / "drafter"), "llama.cpp", tmp_path / "out")
+    assert {path: path.read_bytes() for path in (tmp_path / "out").iterdir()} == before
+
+
+def test_a_target_that_we_cannot_write_is_left_to_the_converter(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    target = Target(tiny.model(), tokenizer, "some/model")
+    name = saved(tiny.drafter("dspark", target), tmp_path, target)
+    reason, convert, serve = export(name, "llama.cpp", tmp_path / "out", target).splitlines()
+    assert reason.startswith("# We cannot write this target as GGUF: its tokenizer")
+    assert shlex.split(convert)[2:4] == ["--remote", "some/model"]
+    assert shlex.split(convert)[-1] == shlex.split(serve)[2] == str(tmp_path / "out/target.gguf")
+    (tmp_path / "out/target.gguf").write_text("the converter's, which the next export must spare")
+    export(name, "llama.cpp", tmp_path / "out", target)
+    with pytest.raises(DistillError, match="Cannot read"):
+        export(name, "llama.cpp", tmp_path / "b", target, settings=ExportSettings(target_gguf=shlex.split(serve)[2]))
+    wide = tiny.model(hidden_size=64)
+    gguf.write(tmp_path / "wide.gguf", "llama", wide.config.to_dict(), wide.state_dict(), tiny.target(), "f16")
+    with pytest.raises(DistillError, match="is not a GGUF of some/model"):
+        check_export(ExportSettings(to="llama.cpp", target_gguf=str(tmp_path / "wide.gguf")), "dspark", [1], target)
+
+
+def test_the_command_finds_the_target_or_is_told_it(tmp_path, target_folder):
+    name = saved(tiny.drafter("dflash", tiny.target()), tmp_path, Target(tiny.model(), tiny.tokenizer(), "/gone/a/b"))
+    words = ["export", name, "--to", "SGLang", "--out", str(tmp_path / "out")]
+    assert "name it with --target" in str(CliRunner().invoke(app, words).exception)
+    words += ["--target", str(target_folder)]
+    assert "1 to 3 tokens" in str(CliRunner().invoke(app, [*words, "--draft-tokens", "4"]).exception)
+    printed = CliRunner().invoke(app, [*words, "--draft-tokens", "2"]).stdout
+    assert f"--model-path {target_folder}" in printed and "--speculative-num-draft-tokens 3" in printed
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,28 @@
 """The command that writes a drafter for an engine."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
-from distill.settings import Engine
-
-if TYPE_CHECKING:
-    pass
+from distill.settings.export import Engine, ExportSettings, Precision
 
 
 def export(
-    drafter: Annotated[str, Argument(help="The folder of a drafter that draft-distill trained.")],
-    to: Annotated[Engine, Option(help="The engine.")],
+    drafter: Annotated[str, Argument(help="A folder or hub name, in any layout that we read.")],
+    to: Annotated[Engine, Option(help="The engine.", case_sensitive=False)],
     out: Annotated[Path, Option(help="A new or empty folder, or an earlier export.")],
+    target: Annotated[str | None, Option(help="A folder or hub name. Default: the one the drafter remembers.")] = None,
+    draft_tokens: Annotated[int | None, Option(help="Tokens drafted in a round. Default: the drafter's.")] = None,
+    gguf: Annotated[Precision, Option(help="Precision of the files for llama.cpp.", case_sensitive=False)] = "f16",
+    target_gguf: Annotated[str | None, Option(help="A GGUF of the target. Default: one is written.")] = None,
 ) -> None:
-    """Write a drafter for an engine, and print the command that serves it."""
+    """Write a drafter for an engine, check what was written, and print the command that serves it."""
     from distill.formats.export import export as write
 
-    print(write(drafter, to, out))
+    print(
+        write(drafter, to, out.expanduser(), target, ExportSettings(gguf=gguf, target_gguf=target_gguf), draft_tokens)
+    )
 
 
 COMMANDS = (export,)

@@ -5,17 +5,24 @@ from typing import Any
 
 import yaml
 
+TAGS = {"llama.cpp": "gguf"}
+
 
 def model_card(notes: dict[str, Any], serving: str | None = None) -> str:
-    target = notes["target"]["model"]
+    target, engine = notes["target"]["model"], notes.get("engine")
     local = Path(target).is_absolute()
-    header = {"tags": ["speculative-decoding", notes["family"]]} | ({} if local else {"base_model": target})
+    tags = ["speculative-decoding", notes["family"], *([TAGS.get(engine, engine)] if engine else [])]
+    header = {"tags": tags} | ({} if local else {"base_model": target})
     sampler = ", ".join(f"{key} {value}" for key, value in notes["sampling"].items())
+    origin = f"distilled with draft-distill from the target's own replies ({sampler})"
+    if source := notes.get("converted_from"):
+        origin = f"converted with draft-distill from `{source}`, whose licence applies,"
     use = serving or "distill eval --drafter .\ndistill export . --to vllm --out ../for-vllm"
     return (
         f"---\n{yaml.safe_dump(header)}---\n\n"
         f"# A drafter for `{Path(target).name if local else target}`\n\n"
-        f"Family `{notes['family']}`, distilled with draft-distill from the target's own replies ({sampler}) "
-        f"for drafts of {notes['decoding']['draft_tokens']} tokens. It changes how fast the target runs, "
-        "not what it says.\n\n" + "".join(f"    {line}\n" for line in use.splitlines())
+        f"Family `{notes['family']}`, {origin} for drafts of {notes['decoding']['draft_tokens']} tokens. "
+        "It changes how fast the target runs, not what it says.\n\n"
+        + (f"To serve it with {engine}, in this folder:\n\n" if engine else "")
+        + "".join(f"    {line}\n" for line in use.splitlines())
     )

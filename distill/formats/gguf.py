@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -105,13 +106,32 @@ def write_target(target: Target, path: Path, precision: str) -> str | None:
     return None
 
 
+def check_target(path: Path, target: Target) -> None:
+    """Refuses a user's GGUF that cannot be this target's."""
+    try:
+        fields = gguf.GGUFReader(path).fields
+        kind = fields["general.architecture"].contents()
+        found = fields[f"{kind}.embedding_length"].contents(), len(fields["tokenizer.ggml.tokens"].data)
+        layers = fields[f"{kind}.block_count"].contents()  # with any MTP layers
+    except (OSError, ValueError, KeyError, IndexError) as error:
+        raise DistillError(f"Cannot read {path} as the GGUF of a language model: {error}") from None
+    wanted = target.embedding.shape[1], len(target.embedding)
+    if found != wanted or layers < target.config.num_hidden_layers:
+        raise DistillError(
+            f"{path} is not a GGUF of {target.name}: its width, vocabulary and layers are {(*found, layers)}, "
+            f"not {(*wanted, target.config.num_hidden_layers)}."
+        )
+
+
 def write(
-    path: Path, kind: str, config: Config, tensors: Tensors, target: Target, precision: str, taps: tuple[int, ...] = ()
+    path: Path, kind: str, config: Config, tensors: Tensors, target: Target, precision: str, taps: Sequence[int] = ()
 ) -> None:
     """`kind` is llama.cpp's architecture; `config` and `tensors` have the names of our checkpoints."""
     config = config | {"head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]}
+    if config.get("is_causal") is None:  # then sliding layers are causal, and full ones are not
+        config["is_causal"] = any(windows(config))
     writer = gguf.GGUFWriter(path, kind)
-    writer.add_name(Path(target.name).name + " drafter" * ("distill" in config))
+    writer.add_name(Path(target.name).name + " drafter" * (path.stem == "drafter"))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{precision.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_tokens(writer, target, config["vocab_size"], reads_text=not taps)

@@ -6,9 +6,14 @@ from pydantic import BeforeValidator
 
 from distill.settings.base import Settings
 
-Engine = Literal["vllm", "sglang", "transformers"]
+Engine = Literal["vllm", "sglang", "llama.cpp", "transformers"]
+Precision = Literal["f16", "q8_0"]
 
 
 class ExportSettings(Settings):
     to: Annotated[list[Engine], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ["vllm", "sglang"]
     """Engines to export for, each into a folder of its name under `export`."""
+    gguf: Precision = "f16"
+    """Precision of the files for llama.cpp."""
+    target_gguf: str | None = None
+    """A GGUF of the target that you have already. Default: one is written beside the drafter's."""
