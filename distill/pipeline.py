@@ -92,11 +92,14 @@ class Run:
         self.train()
         report = self.evaluate()
         self.tracker.report(report)
+        self.export()
+        return report
+
+    def export(self) -> None:
         for engine in self.recipe.export.to:
             folder = self.output.folder / "export" / engine
             serving = ranks.first(partial(export, str(self.drafter_folder), engine, folder))
             say(f"Exported for {engine}. Serve it with:\n  {serving}")
-        return report
 
     def generate(self) -> tuple[list[Example], StateSource]:
         folder = self.output.corpus

@@ -98,11 +98,11 @@ def test_a_checkpoint_resumes_under_another_strategy_and_number_of_processes(tmp
         torch.testing.assert_close(resumed, run(config, (config, 2, 8)), atol=0, rtol=0)
 
 
-def launcher(config, *options):
+def launcher(config, *options, environment=ENVIRONMENT):
     arguments = "--config_file", CONFIGS / f"{config}.yaml", *options
     return subprocess.Popen(
         [sys.executable, "-m", "accelerate.commands.launch", *map(str, arguments)],
-        env=os.environ | ENVIRONMENT,
+        env=os.environ | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -74,7 +74,9 @@ def test_replayed_rounds_equal_eager_ones(name, shape, replays):
 
 def test_a_burst_stops_replies_and_keeps_states_as_single_rounds_do(replays):
     target, prompts = tiny.target(), tiny.prompts(6)
-    decoder = Decoder(target, GREEDY, {tiny.plain_greedy(tiny.model(), prompts[0], 7)[-1]}, batch_size=3, keep_taps=(1, 2))
+    decoder = Decoder(
+        target, GREEDY, {tiny.plain_greedy(tiny.model(), prompts[0], 7)[-1]}, batch_size=3, keep_taps=(1, 2)
+    )
     eager, count = decoder.generate(prompts, 20, tiny.chance()), replays()
     replayed = decoder.generate(prompts, 20, tiny.chance())
     assert count and facts(replayed) == facts(eager) and any(reply.finish_reason == "stop" for reply in eager)

@@ -207,3 +207,16 @@ def test_p_is_what_serving_samples_from(kind):
         logits = RepetitionPenaltyLogitsProcessor(1.5)(text[:, : 3 + depth], head(final[:, 2 + depth]))
         expected = sampler.probs(logits)[:, slice(None) if kind == "full" else ids]
         torch.testing.assert_close(p[:, depth], expected / expected.sum(1, True) if "shortlist" in kind else expected)
+
+
+@pytest.mark.slow
+def test_the_loss_compiles_to_one_graph_for_all_chunks_and_steps(monkeypatch):
+    """Traced as for a GPU, but run by the plain kernels."""
+    from torch._dynamo.utils import counters
+
+    monkeypatch.setattr(fused, "COMPILERS", {"cpu": "aot_eager"})
+    counters.clear()
+    for progress in (0.2, 0.4):
+        monkeypatch.setitem(globals(), "PROGRESS", progress)
+        check("+".join(OBJECTIVES), True, Sampler(1.0, top_p=0.7), "reach sampled")
+    assert not counters["graph_break"] and 1 <= counters["stats"]["unique_graphs"] <= 2

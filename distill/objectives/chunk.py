@@ -57,7 +57,7 @@ class Chunk:
     """`p` is the target's distribution after the sampler and `q` the drafter's, never truncated; both [a, D, C]."""
 
     mean_alpha: Tensor  # [D] running mean of `alpha`
-    progress: float  # of training, from 0 to 1
+    progress: Tensor  # [] of training, from 0 to 1
 
     def __init__(self, logits: Tensor, labels: Labels, columns: Columns, sampler: Sampler) -> None:
         self.logits, self.valid, self._columns, self._sampler = logits, labels.valid, columns, sampler
@@ -65,6 +65,10 @@ class Chunk:
         # Neighbouring anchors share most of their positions: the teacher runs once for each.
         self._positions, self._index = labels.position.unique(return_inverse=True)
         self._labels = labels
+
+    def prepare(self, mean_alpha: Tensor, progress: Tensor) -> None:
+        """Runs the teacher now: a sampler branches on its data, and what is left then compiles to one graph."""
+        self.mean_alpha, self.progress, _ = mean_alpha, progress, self._p
 
     def at_label(self, values: Tensor) -> Tensor:
         return values.gather(2, self.label[..., None]).squeeze(2)

@@ -66,7 +66,7 @@ def lk(c: Chunk) -> Tensor:
 def bv(c: Chunk) -> Tensor:
     """A power mean of the terms of the accepted length under block verification: geometric at first, then plain."""
     log_a, live = block_terms(c)
-    beta = min(1.0, max(0.05, 2 * c.progress))
+    beta = (2 * c.progress).clamp(0.05, 1.0)
     count = live.sum(1)
     log_mean = (beta * log_a).where(live, NEVER).logsumexp(1) - count.clamp(min=1).log()
     return (-log_mean / beta).where(count > 0, 0)

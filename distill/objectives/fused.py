@@ -1,7 +1,8 @@
 """The head and the loss in one: logits exist for one chunk of anchors at a time, whose gradient is taken at once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any, Literal
 
 import torch
@@ -14,6 +15,7 @@ from distill.objectives.formulas import OBJECTIVES
 from distill.sampling import Sampler
 
 CHUNK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 27}  # a CPU's chunk should stay in its cache
+COMPILERS = {"cuda": "inductor"}  # on a CPU, compiling takes half a minute and gains nothing
 MIN_CHUNK_ROWS = 96  # fewer rows would not repay reading the head
 
 
@@ -44,11 +46,11 @@ class Objective:
                 loss = loss + (error * labels.valid).mean(1).sum()
         return loss, alpha
 
-    def of_chunk(self, c: Chunk) -> Tensor:
-        c.mean_alpha, c.progress = self.mean_alpha.to(c.valid.device), self.progress
+    def of_chunk(self, c: Chunk) -> tuple[Tensor, Tensor]:
         weights = self._weights(c) * c.valid
         losses = [share * OBJECTIVES[name](c) for name, share in self.terms.items()]
-        return torch.stack([(loss * weights if loss.ndim == 2 else loss).sum() for loss in losses]).sum()
+        total = torch.stack([(loss * weights if loss.ndim == 2 else loss).sum() for loss in losses]).sum()
+        return total, c.alpha.detach()
 
     def _weights(self, c: Chunk) -> Tensor:
         """An anchor's rows weigh 1 together, or less."""
@@ -61,6 +63,11 @@ class Objective:
         return reach.flip(1).cumsum(1).flip(1) / (depth * (depth + 1) / 2)
 
 
+@cache
+def _compiled(backend: str) -> Callable[[Objective, Chunk], tuple[Tensor, Tensor]]:
+    return torch.compile(Objective.of_chunk, backend=backend, dynamic=True)
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -71,6 +78,8 @@ class _Fused(torch.autograd.Function):
         if rows.extra_weight is not None:
             rows = replace(rows, extra_weight=rows.extra_weight.to(dtype))
         loss, alpha = torch.zeros((), device=labels.valid.device), torch.zeros_like(labels.valid, dtype=torch.float32)
+        mean_alpha, progress = objective.mean_alpha.to(loss.device), loss + objective.progress
+        of_chunk = _compiled(COMPILERS[loss.device.type]) if loss.device.type in COMPILERS else Objective.of_chunk
         for span in chunks(rows, len(columns.student)):
             part = rows.part(span)
             leaves = [
@@ -78,12 +87,13 @@ class _Fused(torch.autograd.Function):
             ]
             with torch.enable_grad():
                 chunk = Chunk(Rows(*leaves).logits(columns.student), labels.part(span), columns, objective.sampler)
-                value = objective.of_chunk(chunk)
+                chunk.prepare(mean_alpha, progress)
+                value, rates = of_chunk(objective, chunk)
             places = span, span, slice(None)
             for total, place, gradient in zip(ctx.gradients, places, torch.autograd.grad(value, leaves), strict=False):
                 total[place] += gradient
             loss += value
-            alpha[span] = chunk.alpha
+            alpha[span] = rates
         ctx.mark_non_differentiable(alpha)
         return loss, alpha
 
