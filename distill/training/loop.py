@@ -76,10 +76,10 @@ class Trainer:
             decoding.drafts if sampler.temperature else "argmax",
             torch.zeros(self.depth),
         )
-        self.shortlist = max(2048, len(target.head) // 16) if loss.shortlist is None else loss.shortlist
+        self.shortlist = default_shortlist(loss, len(target.head))
         self.head = drafter.head.to(target.dtype)
         corpus_tokens = sum(int(example.trained.sum()) for example in lesson.training)
-        self.batch_tokens = settings.batch_tokens or min(65_536, max(1024, 2 * math.isqrt(corpus_tokens)))
+        self.batch_tokens = settings.batch_tokens or default_batch(corpus_tokens)
         self.micro_tokens = settings.micro_tokens or MICRO_TOKENS[target.device.type]
         self.optimizer = settings.optimizer or ("adamw" if drafter.pretrained else "muon")
         self.peak_rate = settings.learning_rate or default_rate(self.optimizer, drafter)
@@ -254,6 +254,14 @@ class Trainer:
         with self.parallel.whole():
             replies = ranks.first(lambda: [reply.tokens for reply in decoder.generate(prompts, limits, chance)])
         return [Example.of(prompt, reply) for prompt, reply in zip(prompts, replies, strict=True)]
+
+
+def default_batch(corpus_tokens: int) -> int:
+    return min(65_536, max(1024, 2 * math.isqrt(corpus_tokens)))
+
+
+def default_shortlist(loss: LossSettings, vocabulary: int) -> int:
+    return max(2048, vocabulary // 16) if loss.shortlist is None else loss.shortlist
 
 
 def default_rate(optimizer: str, drafter: Drafter) -> float:
