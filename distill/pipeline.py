@@ -20,13 +20,14 @@ from distill.corpus.store import Example, split
 from distill.decoding.loop import Decoder
 from distill.drafters import DEFAULT_FAMILY, family_class
 from distill.errors import DistillError
-from distill.evaluation.live import first_turns, load_suite
+from distill.evaluation.live import first_turns
 from distill.evaluation.page import write_report
 from distill.evaluation.report import build_report, conditions, versions
+from distill.evaluation.suites import load_suite
 from distill.evaluation.tables import read_report
 from distill.files import digest
 from distill.formats.checkpoint import Stored, save_drafter
-from distill.formats.export import check_engine, check_target, export
+from distill.formats.export import check_engine, check_export, export
 from distill.hardware import describe
 from distill.objectives.formulas import parse
 from distill.output import Output, locked
@@ -79,8 +80,7 @@ class Run:
         first_turns(target, self.suite)
         self.start = init.load(target) if init else None
         self.taps = self.start.taps if self.start else self.family.choose_taps(target, recipe.drafter)
-        for engine in recipe.export.to:
-            check_target(engine, self.family.family, self.taps, target.traits())
+        check_export(recipe.export, self.family.family, self.taps, target, self.start)
         self.depth = recipe.train.depth or recipe.decoding.draft_tokens
         if self.start and self.depth > self.start.max_depth:
             raise DistillError(f"`drafter.init` proposes at most {self.start.max_depth} tokens, not {self.depth}.")
@@ -98,7 +98,9 @@ class Run:
     def export(self) -> None:
         for engine in self.recipe.export.to:
             folder = self.output.folder / "export" / engine
-            serving = ranks.first(partial(export, str(self.drafter_folder), engine, folder))
+            serving = ranks.first(
+                partial(export, str(self.drafter_folder), engine, folder, self.target, self.recipe.export)
+            )
             say(f"Exported for {engine}. Serve it with:\n  {serving}")
 
     def generate(self) -> tuple[list[Example], StateSource]:
@@ -173,7 +175,7 @@ class Run:
             drafter = Stored(name).load(target).freeze(target.dtype)
             decoder = Decoder(target, self.sampler, target.stop_tokens, drafter, recipe.decoding)
             report = build_report(name, decoder, target, recipe.eval, recipe.seed)
-        ranks.first(lambda: write_report(report, self.output.folder, run=self.output.folder))
+        report = ranks.first(lambda: write_report(report, self.output.folder, run=self.output.folder))
         self.output.note(evaluated=written())
         return report
 

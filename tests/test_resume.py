@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import struct
 from pathlib import Path
 
 import kills
@@ -20,6 +21,7 @@ from distill.training.checkpoint import Checkpoints
 from distill.training.loop import Trainer
 
 RUN = Path("runs/tiny")
+BLOCK = 32768
 
 
 @pytest.mark.slow
@@ -96,12 +98,16 @@ def test_a_run_that_release_0_1_left_halfway_ends_as_it_would_have(recipe):
 def logged_to_wandb(folder):
     """The records of each offline session."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
     for path in sorted(folder.glob("wandb/offline-run-*/*.wandb")):
-        store = DataStore()
-        store.open_for_scan(path)
-        yield [Record.FromString(data) for data in iter(store.scan_data, None)]
+        data, records = path.read_bytes(), []
+        for block in range(0, len(data), BLOCK):  # LevelDB's log format, behind a header
+            at = block or 7
+            while at + 7 <= min(len(data), block + BLOCK):
+                length, kind = struct.unpack_from("<4xHB", data, at)
+                records += [b""] * (kind in (1, 2))  # a whole record, or its first part
+                records[-1] += data[at + 7 : (at := at + 7 + length)]
+        yield [Record.FromString(record) for record in records]
 
 
 def values(items):

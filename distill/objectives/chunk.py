@@ -1,7 +1,8 @@
 """What an objective may ask about a few anchors. Everything is float32, and computed once, if at all."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,6 +54,18 @@ class Labels:
         return Labels(self.tokens[anchors], self.valid[anchors], self.position[anchors], self.final, self.text)
 
 
+def once(compute: Callable[["Chunk"], Tensor]) -> Any:
+    """Like `functools.cached_property`, whose lock torch.compile cannot trace."""
+    name = compute.__name__
+
+    def get(chunk: "Chunk") -> Tensor:
+        if name not in chunk.known:
+            chunk.known[name] = compute(chunk)
+        return chunk.known[name]
+
+    return property(get, doc=compute.__doc__)
+
+
 class Chunk:
     """`p` is the target's distribution after the sampler and `q` the drafter's, never truncated; both [a, D, C]."""
 
@@ -65,6 +78,7 @@ class Chunk:
         # Neighbouring anchors share most of their positions: the teacher runs once for each.
         self._positions, self._index = labels.position.unique(return_inverse=True)
         self._labels = labels
+        self.known: dict[str, Tensor] = {}
 
     def prepare(self, mean_alpha: Tensor, progress: Tensor) -> None:
         """Runs the teacher now: a sampler branches on its data, and what is left then compiles to one graph."""
@@ -73,39 +87,39 @@ class Chunk:
     def at_label(self, values: Tensor) -> Tensor:
         return values.gather(2, self.label[..., None]).squeeze(2)
 
-    @cached_property
+    @once
     def log_q(self) -> Tensor:
         return self._log_softmax(self.logits)
 
-    @cached_property
+    @once
     def q(self) -> Tensor:
         return self.log_q.exp()
 
-    @cached_property
+    @once
     def p(self) -> Tensor:
         return self._rows(self._p)
 
-    @cached_property
+    @once
     def mass(self) -> Tensor:
         """[a, D] how much of p lies inside the drafter's vocabulary."""
         return self._rows(self._p.sum(-1))
 
-    @cached_property
+    @once
     def p_log_p(self) -> Tensor:
         return self._rows((self._p * self._p.clamp(min=1e-30).log()).sum(-1))
 
-    @cached_property
+    @once
     def untruncated_log_p(self) -> Tensor:
         if self._columns.weight is not None:
             return self._rows(self._log_softmax(self._columns.of(self._teacher_logits)))
         return self._rows(self._columns.of(self._log_softmax(self._teacher_logits)))
 
-    @cached_property
+    @once
     def alpha(self) -> Tensor:
         """[a, D] the acceptance rate of a sampled draft."""
         return (self.q - (self.q - self.p).relu()).sum(-1)  # Σ min(p, q), with a cheaper backward pass
 
-    @cached_property
+    @once
     def _teacher_logits(self) -> Tensor:
         columns, text = self._columns, self._labels.text
         logits = columns.teacher(self._labels.final[self._positions])
@@ -117,7 +131,7 @@ class Chunk:
             so_far, _ = columns.locate(so_far)
         return self._sampler.penalise(logits, torch.zeros_like(logits, dtype=torch.bool).scatter_(1, so_far, True))
 
-    @cached_property
+    @once
     def _p(self) -> Tensor:
         p = self._columns.of(self._sampler.probs(self._teacher_logits))
         if self._columns.weight is not None:
