@@ -2,16 +2,19 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from distill.console import say
 from distill.decoding.loop import Decoder, Reply
+from distill.decoding.tuning import tune
+from distill.drafters.base import Drafter
 from distill.drafters.ngram import Ngram
 from distill.drafters.session import Proposer
 from distill.errors import DistillError
 from distill.evaluation.report import build_report
+from distill.files import digest
 from distill.formats.checkpoint import Stored
 from distill.recipe import validate
 from distill.sampling import Chance
@@ -20,6 +23,7 @@ from distill.target.chat import Messages
 from distill.target.loading import Target, load_target
 
 FREE_DRAFTERS: dict[str, Proposer | None] = {"none": None, "ngram": Ngram()}
+TREE_DEPTH = 7  # of a tree that is given only its size; unlikely branches end sooner
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,14 @@ class Speculator:
     name: str
     target: Target
     decoder: Decoder
+    untold: str | None = None  # if nobody named a shape of draft: under what the fastest one is remembered
+    _tuned: dict[int, Decoder] = field(default_factory=dict)
+
+    def fastest(self, batch: int = 1) -> Decoder:
+        """The decoder that `batch` prompts at once are given to."""
+        if self.untold and batch not in self._tuned:
+            self._tuned[batch] = tune(self.decoder, batch, self.untold)
+        return self._tuned.get(batch, self.decoder)
 
     def stream(self, prompt: str | Messages, max_new_tokens: int = 192, seed: int = 0) -> Iterator[Completion]:
         """The completion so far, after each round. Its text only ever grows."""
@@ -66,8 +78,9 @@ class Speculator:
         request = validate(RequestSettings, {"max_new_tokens": limit, "seed": seed})
         chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
         encoded = [self.target.chat.prompt(chat) for chat in chats]
+        decoder = self.fastest(len(prompts)) if prompts else self.decoder
         began = time.perf_counter()
-        for reply in self.decoder.stream(encoded, request.max_new_tokens, Chance(request.seed, self.target.device)):
+        for reply in decoder.stream(encoded, request.max_new_tokens, Chance(request.seed, self.target.device)):
             yield reply, began
 
     def _completion(self, reply: Reply, began: float) -> Completion:
@@ -82,21 +95,44 @@ class Speculator:
 def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "auto", **settings: Any) -> Speculator:
     """`drafter` is a folder, a hub name, `ngram` or `none`.
 
-    `settings` are the keys of a recipe's `sampling` and `decoding` sections. A drafter that we trained remembers them
-    and its target; otherwise the sampler comes from the target's generation config.
+    `settings` are the keys of a recipe's `target`, `sampling` and `decoding` sections. A drafter that we trained
+    remembers them; otherwise the sampler comes from the target's generation config. Unless `settings` say how to draft,
+    text is generated with the shape of draft that is fastest on this machine.
     """
     name, given = str(drafter), {key: value for key, value in settings.items() if value is not None}
     stored = None if name in FREE_DRAFTERS else Stored(name)
-    notes = stored.notes if stored else {}
-    if target is None and not notes:
+    notes, known = (stored.notes, getattr(stored, "target", stored.notes.get("target"))) if stored else ({}, None)
+    if target is None and not known:
         raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
-    asked = {key: given.pop(key) for key in DecodingSettings.model_fields if key in given}
-    decoding = validate(DecodingSettings, notes.get("decoding", {}) | asked)
+    asked, where = (
+        {key: given.pop(key) for key in kind.model_fields if key in given}
+        for kind in (DecodingSettings, TargetSettings)
+    )
     sampling = validate(SamplingSettings, notes.get("sampling", {}) | given)
-    where = notes["target"] if target is None else {"model": str(target)}
-    model = load_target(validate(TargetSettings, where | {"dtype": dtype}))
-    if target is None and notes["target_traits"]["weights"] != model.fingerprint:
+    shape = notes.get("decoding", {}) | ({"tree_nodes": 0} if asked.get("drafts") else {}) | asked
+    decoding = validate(DecodingSettings, shape)
+    remembered = {key: value for key, value in (known or {}).items() if key != "trust_remote_code"}
+    if target is not None:  # another checkpoint, shown the same prompts
+        remembered = {key: remembered[key] for key in ("system", "template_args") if key in remembered} | {
+            "model": str(target)
+        }
+    model = load_target(validate(TargetSettings, remembered | where | {"dtype": dtype}))
+    if (
+        target is None
+        and not where
+        and notes
+        and not model.settings.quantize
+        and notes["target_traits"]["weights"] != model.fingerprint
+    ):
         say(f"The weights of {model.name} have changed since this drafter was trained.")
-    proposer = stored.load(model).freeze(model.dtype) if stored else FREE_DRAFTERS[name]
+    proposer = stored.load(model) if stored else FREE_DRAFTERS[name]
+    identity = name
+    if isinstance(proposer, Drafter):
+        identity = f"{digest(len(proposer.head), [float(x.float().sum()) for x in proposer.learned().values()]):x}"
+        proposer.freeze(model.dtype)
+    if proposer and "draft_tokens" not in asked:
+        depth = min(TREE_DEPTH, decoding.tree_nodes) if asked.get("tree_nodes") else decoding.draft_tokens
+        decoding = decoding.model_copy(update={"draft_tokens": min(depth, proposer.max_depth)})
     decoder = Decoder(model, model.sampler(sampling), model.stop_tokens, proposer, decoding, EvalSettings().batch_size)
-    return Speculator(name, model, decoder)
+    told = asked.keys() - {"lookup"} or decoding.tree_nodes or decoding.confidence
+    return Speculator(name, model, decoder, None if told else identity)

@@ -4,7 +4,8 @@ import hashlib
 import json
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -71,3 +72,21 @@ def digest(*values: Any) -> int:
 def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
     """The keys on which two identities differ, in words; empty if they are the same."""
     return "; ".join(f"{key} was {old[key]!r}, now {new.get(key)!r}" for key in old if old[key] != new.get(key))
+
+
+class Memo:
+    """A measurement that is kept between runs, in the Hugging Face cache. Losing it costs only time."""
+
+    def __init__(self, kind: str, *key: Any) -> None:
+        from huggingface_hub.constants import HF_ASSETS_CACHE
+
+        self.path = Path(HF_ASSETS_CACHE, "draft-distill", f"{kind}-{digest(version('draft-distill'), *key):x}.json")
+
+    def get(self) -> dict[str, Any] | None:
+        with suppress(OSError, DistillError):
+            return read_json(self.path)
+        return None
+
+    def put(self, value: dict[str, Any]) -> None:
+        with suppress(OSError):
+            write_json(self.path, value)

@@ -1,4 +1,9 @@
 import json
+import os
+import tempfile
+
+ASSETS = tempfile.TemporaryDirectory()  # what the tests measure is not kept
+os.environ["HF_ASSETS_CACHE"] = ASSETS.name
 
 import pytest
 import tiny

@@ -29,6 +29,14 @@ ARCHITECTURES = {
     "cohere": {"logit_scale": 0.25},
     "phi": {},  # its head has a bias
     "gpt2": {},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "gpt_oss": {**WINDOWED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "deepseek_v3": {
+        **{"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 16},
+        **{"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8},
+        **{"first_k_dense_replace": 1, "num_key_value_heads": 4},
+    },
+    "gemma3": WINDOWED,  # the vision-language checkpoint
     "qwen3_5_text": {
         "layer_types": ["linear_attention", "full_attention"] * 2,
         "linear_key_head_dim": 8,
@@ -66,9 +74,11 @@ def model(architecture="llama", seed=0, spread=0.15, **options):
         "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    made = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(architecture, **shape | ARCHITECTURES[architecture] | options)
-    )
+    shape |= ARCHITECTURES[architecture] | options
+    if architecture == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        shape = {"text_config": shape, "vision_config": vision | {"image_size": 28}, "mm_tokens_per_image": 4}
+    made = AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **shape))
     for name, parameter in made.named_parameters():
         if parameter.ndim == 1:
             parameter.data += 0.2 * torch.randn_like(parameter)

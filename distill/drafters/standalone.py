@@ -13,8 +13,9 @@ from distill.drafters.session import Level, Session, StepSession
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
-from distill.target.loading import Target, load_model
+from distill.target.loading import Target
 from distill.target.model import LanguageModel
+from distill.target.pretrained import load_model
 
 
 class Standalone(Drafter):
@@ -54,7 +55,7 @@ class Standalone(Drafter):
         count = settings.layers or max(1, total // 4)
         # The middle layers of a transformer are the ones that it misses least.
         keep = [*range((count + 1) // 2), *range(total - count // 2, total)]
-        return cls(prune(load_model(target.name, target.dtype, target.revision), keep), target)
+        return cls(prune(load_model(target.settings.model_copy(update={"quantize": None}), target.dtype), keep), target)
 
     def choose_anchors(self, candidates: Tensor, depth: int, generator: torch.Generator) -> Tensor:
         return candidates[::depth]  # every token is then one row

@@ -16,6 +16,14 @@ class TargetSettings(Settings):
     """Branch, tag or commit on the hub."""
     dtype: Dtype = "auto"
     """`auto` is bfloat16 where the hardware computes in it, float32 elsewhere."""
+    quantize: Literal["int8", "fp8", "int4", "nf4"] | None = None
+    """Round the layers' weights at load. A ready-made quantised checkpoint needs no key."""
+    adapter: str | None = None
+    """Folder or hub name of a LoRA adapter. It may also be given as `target.model`."""
+    device_map: Literal["auto"] | dict[str, str] | None = None
+    """`auto` spreads the target over this process's GPUs. Default: only if it does not fit on one."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the checkpoint."""
     system: str | None = None
     """A system prompt, for conversations that have none."""
     template_args: dict[str, Any] = {}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from distill.target.linear import FrozenLinear
+from distill.target.quantization import is_plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +56,7 @@ def find_head(model: Any) -> Head:
 
     Architectures name their scale and softcap in a dozen ways; their effect is always the same.
     """
-    layer = model.get_output_embeddings()
+    layer, device = model.get_output_embeddings(), model.get_input_embeddings().weight.device
     tiny, huge = 2.0**-12, 2.0**24
 
     def inject(_module: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
@@ -64,13 +65,22 @@ def find_head(model: Any) -> Head:
         return probe
 
     with layer.register_forward_hook(inject):
-        logits = model(torch.zeros(1, 2, dtype=torch.long, device=layer.weight.device), use_cache=False).logits
+        logits = model(torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False).logits
     scale, top = float(logits[0, 0].max()) / tiny, float(logits[0, -1].max())
     width = logits.shape[-1]  # some models cut padding off their logits
-    bias = getattr(layer, "bias", None)
+    weight, bias = _weights(layer, model.get_input_embeddings().weight)
     return Head(
-        layer.weight.detach()[:width],
-        None if bias is None else bias.detach()[:width],
+        weight.detach()[:width].to(device),
+        None if bias is None else bias.detach()[:width].to(device),
         float(f"{scale:.7g}"),
         top if top < scale * huge / 2 else None,
     )
+
+
+def _weights(layer: Any, embedding: Tensor) -> tuple[Tensor, Tensor | None]:
+    """A layer that is quantised, adapted or offloaded shows its weights by what it does to the unit vectors."""
+    if type(layer) is nn.Linear and is_plain(layer.weight) and not layer.weight.is_meta:
+        return layer.weight, layer.bias
+    units = torch.eye(layer.in_features, dtype=embedding.dtype, device=embedding.device)
+    bias = layer(torch.zeros_like(units[:1]))[0]
+    return (layer(units) - bias).T.contiguous(), bias if bias.any() else None

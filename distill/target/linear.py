@@ -1,14 +1,16 @@
-"""A faster matrix path for frozen weights on a CPU.
+"""Faster paths for frozen layers.
 
-BLAS repacks the weights on every call, which dominates when there are few rows. oneDNN packs them once.
+On a CPU, BLAS repacks the weights on every call, which dominates when there are few rows. oneDNN packs them once.
 """
 
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distill import hardware
+from distill.target.quantization import is_plain
 
 
 class FrozenLinear(nn.Module):
@@ -34,13 +36,32 @@ class FrozenLinear(nn.Module):
 
 def _packable(weight: Tensor) -> bool:
     on_x86 = weight.device.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-    plain = type(weight) in (Tensor, nn.Parameter)  # quantised weights are subclasses
-    return on_x86 and plain and weight.dtype in (torch.float32, hardware.compute_dtype("auto", weight.device))
+    return (
+        on_x86 and is_plain(weight) and weight.dtype in (torch.float32, hardware.compute_dtype("auto", weight.device))
+    )
 
 
 def pack_linears(model: nn.Module, keep: nn.Module | None = None) -> None:
     """Swaps the model's plain linear layers for packed ones, in place. The model can no longer be trained or saved."""
     for parent in [module for module in model.modules() if module._modules]:
         for name, child in list(parent.named_children()):
-            if type(child) is nn.Linear and child is not keep and _packable(child.weight):
+            # Quantisers and device maps give a layer a forward pass of its own.
+            if (
+                type(child) is nn.Linear
+                and "forward" not in vars(child)
+                and child is not keep
+                and _packable(child.weight)
+            ):
                 setattr(parent, name, FrozenLinear(child.weight, child.bias))
+
+
+def compile_pointwise(model: nn.Module, **options: Any) -> None:
+    """Fuses the small kernels of norms and MLPs. All layers share one compilation, which so takes seconds."""
+    for module in model.modules():
+        wrapped = any("forward" in vars(part) for part in module.modules())
+        if (
+            type(module).__name__.endswith(("RMSNorm", "MLP"))
+            and not wrapped
+            and all(map(is_plain, module.parameters()))
+        ):
+            module.compile(dynamic=True, **options)

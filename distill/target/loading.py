@@ -1,50 +1,88 @@
-"""Loading a target: its model, its tokenizer, and what it says about sampling and stopping."""
+"""The target: a language model with its tokenizer, and what it says about sampling and stopping."""
 
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+import gc
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from distill import hardware
-from distill.console import console
 from distill.errors import DistillError
 from distill.sampling import Sampler
 from distill.settings import SamplingSettings, TargetSettings
 from distill.target.chat import Chat
-from distill.target.linear import pack_linears
+from distill.target.ends import Ends
+from distill.target.linear import compile_pointwise, pack_linears
 from distill.target.model import LanguageModel
+from distill.target.pretrained import load_config, load_model, load_tokenizer, loading, resolved, skeleton  # noqa: F401
+from distill.target.quantization import precision
 
 
 class Target(LanguageModel):
     def __init__(self, model: Any, tokenizer: Any, settings: TargetSettings | str) -> None:
+        """`model` is a transformers model, or only its `Ends`: then the layers are loaded when a pass needs them."""
         self.settings = settings = TargetSettings(model=settings) if isinstance(settings, str) else settings
         self.tokenizer, self.name, self.revision = tokenizer, settings.model, settings.revision
         self.chat = Chat.of(tokenizer, settings)
-        self.size = sum(parameter.numel() for parameter in model.parameters())
-        self.fingerprint = _fingerprint(model)
-        pack_linears(model.requires_grad_(False), keep=model.get_output_embeddings())
-        super().__init__(model)
-        stops = model.generation_config.eos_token_id
+        self.ends = ends = model if isinstance(model, Ends) else Ends.of(model.eval())
+        self.size, self.fingerprint = ends.size, ends.fingerprint
+        self.describe(ends.config, ends.embedding, ends.head)
+        self.precision = precision(ends.config, settings, self.dtype)
+        stops = ends.generation_config.eos_token_id
         self.stop_tokens = {*(stops if isinstance(stops, list) else [stops]), tokenizer.eos_token_id} - {None}
+        if model is not ends:
+            self.attach(model)
+
+    def attach(self, model: Any) -> None:
+        pack_linears(model.requires_grad_(False), keep=model.get_output_embeddings())
+        super().attach(model)
+        if self.device.type == "cuda":
+            compile_pointwise(model)
+
+    @property
+    def loaded(self) -> bool:
+        """Whether the layers are in memory."""
+        return self._model is not None
+
+    @property
+    def model(self) -> Any:
+        if not self.loaded:
+            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+                model = load_model(self.settings, self.dtype, self.device)
+            if Ends.of(model).fingerprint != self.fingerprint:
+                raise DistillError(f"The weights of {self.name} changed while they were in use.")
+            for layer, kept in (
+                (model.get_input_embeddings(), self.embedding),
+                (model.get_output_embeddings(), self.head.weight),
+            ):
+                if (
+                    (weight := getattr(layer, "weight", None)) is not None
+                    and weight.shape == kept.shape
+                    and weight.dtype == kept.dtype
+                ):
+                    weight.data = kept  # drafters hold these already
+            self.attach(model)
+        return self._model
 
     def unload(self) -> None:
         """Frees the layers, keeping the embedding and the head. They are loaded again when a pass needs them."""
+        self._model = None
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def skeleton(self) -> Any:
+        """The whole model's shapes, unquantised and without weights."""
+        return skeleton(copy.deepcopy(self.ends.config), self.settings.trust_remote_code)
 
     def remembered(self) -> dict[str, Any]:
-        """The settings that a drafter carries, to load this target again."""
-        return self.settings.model_dump(exclude={"dtype"}, exclude_defaults=True) | {"revision": self.revision}
+        """The settings that a drafter carries, to load this target again. Trust is given anew each time."""
+        local = {"dtype", "device_map", "trust_remote_code"}
+        return self.settings.model_dump(exclude=local, exclude_defaults=True) | {"revision": self.revision}
 
     def traits(self) -> dict[str, Any]:
         """What an export needs to know about the target without loading it."""
-        token = torch.tensor([len(self.embedding) // 2], device=self.device)
-        scales = not torch.equal(self.model.get_input_embeddings()(token), self.embedding[token])
+        scales = self.ends.scales_embedding
         return {"weights": self.fingerprint, "model_type": self.config.model_type, "scales_embedding": scales}
 
     def text(self, tokens: list[int]) -> str:
@@ -54,7 +92,7 @@ class Target(LanguageModel):
 
     def sampler(self, settings: SamplingSettings) -> Sampler:
         """The given settings, over what the generation config states."""
-        config = self.model.generation_config
+        config = self.ends.generation_config
         stated = {field.name: getattr(config, field.name, None) for field in fields(Sampler)}
         if not config.do_sample:
             stated["temperature"] = 0.0
@@ -62,50 +100,11 @@ class Target(LanguageModel):
         return Sampler(**{key: value for key, value in stated.items() if value is not None})
 
 
-def load_target(settings: TargetSettings) -> Target:
-    device = hardware.device()
-    model = load_model(settings.model, hardware.compute_dtype(settings.dtype, device), settings.revision)
-    folder = Path(settings.model).expanduser()
-    name = str(folder.resolve()) if folder.is_dir() else settings.model
-    return Target(
-        model.to(device), load_tokenizer(name, settings.revision), settings.model_copy(update={"model": name})
-    )
-
-
-def load_model(name: str, dtype: torch.dtype, revision: str | None = None) -> Any:
-    with loading(name) as source:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            source, dtype=dtype, revision=revision, trust_remote_code=False, output_loading_info=True
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise DistillError(f"'{name}' is not a whole causal language model: it lacks {', '.join(missing[:3])}.")
-    return model
-
-
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
-    with loading(name) as source:
-        return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
-
-
-@contextmanager
-def loading(name: str) -> Iterator[str]:
-    """Yields `name` as transformers wants it, and turns a failure to load it into a short message."""
-    if not console.is_terminal:
-        transformers.logging.disable_progress_bar()
-    path = Path(name).expanduser()
-    if not path.is_dir() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
-        raise DistillError(f"There is no model folder '{name}'.")
-    try:
-        yield str(path) if path.is_dir() else name
-    except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise DistillError(f"Cannot load '{name}' from a folder or the hub: {cause}") from None
-
-
-def _fingerprint(model: Any) -> str:
-    """Tells checkpoints apart by a sample of every tensor, wherever they lie and in either dtype."""
-    hashed = hashlib.sha256()
-    for parameter in model.parameters():
-        sample = parameter.detach().flatten()[:: max(1, parameter.numel() // 1021)]
-        hashed.update(sample.bfloat16().float().cpu().numpy().tobytes())
-    return hashed.hexdigest()[:16]
+def load_target(settings: TargetSettings, layers: bool = True) -> Target:
+    """Without `layers`, they are read only when a pass needs them, or if this machine has never seen these files."""
+    settings, device = resolved(settings), hardware.device()
+    dtype = hardware.compute_dtype(settings.dtype, device)
+    ends = None if layers else Ends.recall(settings, dtype)
+    target = Target(ends or load_model(settings, dtype, device), load_tokenizer(settings), settings)
+    target.ends.note(settings)
+    return target

@@ -12,7 +12,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from distill.errors import DistillError
 from distill.target.attention import fold_heads
 from distill.target.cache import ATTENTION_KINDS, SlotCache, StockCache
-from distill.target.head import find_head
+from distill.target.head import Head, find_head
 
 Tier = Literal["batched", "single", "forward"]
 NO_LIMIT = 1 << 20  # positions of a model whose config states none
@@ -29,21 +29,32 @@ class States:
 
 class LanguageModel:
     def __init__(self, model: Any) -> None:
-        self.model = model.eval()
-        self.config = model.config.get_text_config(decoder=True)
-        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
-        self.device, self.dtype = self.embedding.device, self.embedding.dtype
+        self.describe(model.config, model.get_input_embeddings().weight.detach(), find_head(model.eval()))
+        self.attach(model)
+
+    def describe(self, config: Any, embedding: Tensor, head: Head) -> None:
+        """What can be known without the layers."""
+        self.config, self.embedding, self.head = config.get_text_config(decoder=True), embedding, head
+        self.device, self.dtype = embedding.device, embedding.dtype
         self.position_limit: int = getattr(self.config, "max_position_embeddings", None) or NO_LIMIT
         kinds, options = get_layer_types_and_kwargs(self.config)
         self.windows = {k: o.get("sliding_window", 0) for k, o in zip(kinds, options, strict=True) if k != "dummy"}
-        self.head = find_head(model)
+        self._probe = torch.arange(3, 27, device=self.device).view(2, 12) * 7 % len(head)
         self._probe_cache = SlotCache(2, 16, self.device)
-        with torch.no_grad():
-            self._probe = torch.arange(3, 27, device=self.device).view(2, 12) * 7 % len(self.head)
-            self._probe_logits = model(self._probe, use_cache=False).logits
-            fold_heads(self.config)
-            if not self._agrees(self.states(self._probe).final, self._probe_logits, exact=True):
-                raise DistillError(f"The logits of {type(model).__name__} cannot be rebuilt from its final state.")
+        self._model: Any = None
+
+    @torch.no_grad()
+    def attach(self, model: Any) -> None:
+        """Takes the layers, and checks our view of them against the model's own forward pass."""
+        self._model = model
+        self._probe_logits = model(self._probe, use_cache=False).logits.to(self.device)
+        fold_heads(model.config.get_text_config(decoder=True))
+        if not self._agrees(self.states(self._probe).final, self._probe_logits, exact=True):
+            raise DistillError(f"The logits of {type(model).__name__} cannot be rebuilt from its final state.")
+
+    @property
+    def model(self) -> Any:
+        return self._model
 
     def states(self, tokens: Tensor, taps: Sequence[int] = (), **inputs: Any) -> States:
         """One pass over [B, N] tokens that stops short of the head. Pad on the right: no token sees what follows it."""
@@ -87,11 +98,7 @@ class LanguageModel:
 
     @property
     def attention(self) -> tuple[int, int, int]:
-        """Query heads, key-value heads, and their width."""
-        config, width = self.config.per_layer_config[0], self.embedding.shape[1]
-        heads = getattr(config, "num_attention_heads", None) or 1
-        kv_heads, d = (getattr(config, key, None) for key in ("num_key_value_heads", "head_dim"))
-        return heads, kv_heads or heads, d or width // heads
+        return attention_shape(self.config)
 
     def autocast(self) -> torch.autocast:
         """Makes float32 weights compute in this model's dtype."""
@@ -106,6 +113,7 @@ class LanguageModel:
     @cached_property
     def tier(self) -> Tier:
         """How this model can decode: in ragged batches, one row at a time, or only forwards, without drafts."""
+        self.model.eval()  # a failure to load the layers must not pass for one to rewind
         if set(self.windows) <= ATTENTION_KINDS and self._rewinds(self._probe_cache, [3, 1]):
             return "batched"
         return "single" if self._rewinds(StockCache(self.config, 4), [2]) else "forward"
@@ -129,4 +137,14 @@ class LanguageModel:
     def _agrees(self, final: Tensor, logits: Tensor, exact: bool) -> bool:
         """Passes of another shape round differently in every layer, so they get more room than the head alone."""
         tolerance = (1e-5 if exact else 1e-3) if self.dtype == torch.float32 else (0.01 if exact else 0.1)
+        if getattr(self.model, "hf_quantizer", None):  # rounded activations magnify every difference
+            tolerance = 0.02 if exact else 0.25
         return bool((self.head(final).float() - logits.float()).norm() <= tolerance * logits.float().norm())
+
+
+def attention_shape(config: Any) -> tuple[int, int, int]:
+    """Query heads, key-value heads, and their width, by a text config."""
+    layer = config.per_layer_config[0]
+    heads = getattr(layer, "num_attention_heads", None) or 1
+    kv_heads, d = (getattr(layer, key, None) for key in ("num_key_value_heads", "head_dim"))
+    return heads, kv_heads or heads, d or config.hidden_size // heads

@@ -1,0 +1,54 @@
+import pytest
+import tiny
+import torch
+from test_decoding import GREEDY, near_copy
+
+import distill
+from distill.decoding import tuning
+from distill.decoding.loop import Decoder
+from distill.drafters.ngram import Ngram
+
+
+def costing(monkeypatch, per_token, per_step=0.0):
+    """A machine on which each verified token, and each step of the drafter, costs a known share of a pass."""
+
+    def seconds(decoder, prompts):
+        shape = decoder.settings
+        return 1 + (per_token * (shape.tree_nodes or shape.draft_tokens) + per_step * shape.draft_tokens) * bool(
+            decoder.drafter
+        )
+
+    monkeypatch.setattr(tuning, "round_seconds", seconds)
+    monkeypatch.setattr(tuning, "PROMPTS", 2)
+    monkeypatch.setattr(tuning, "ROUNDS", 8)
+
+
+@pytest.mark.parametrize(
+    ("noise", "per_token", "per_step", "expected"),
+    [(0.03, 1.1, 0, None), (0, 0.05, 0, (0, 7)), (0.03, 0.001, 0.001, (31, 7))],
+)
+def test_the_shape_follows_the_costs(noise, per_token, per_step, expected, monkeypatch):
+    costing(monkeypatch, per_token, per_step)
+    tuned = tuning.tune(Decoder(tiny.target(), GREEDY, set(), near_copy("llama", tiny.target(), noise)))
+    assert (tuned.drafter and (tuned.settings.tree_nodes, tuned.settings.draft_tokens)) == expected
+
+
+def test_a_recurrent_target_gets_a_chain_or_nothing():
+    target = tiny.target("qwen3_5_text")
+    assert not tuning.tune(Decoder(target, GREEDY, set(), Ngram())).settings.tree_nodes
+
+
+def test_the_choice_is_kept_and_made_only_when_untold(target_folder, tmp_path, monkeypatch):
+    tiny.model().save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    costing(monkeypatch, 0.05)
+    first = distill.load(tmp_path, target_folder, "float32").generate("Hello", 17)
+    assert first.rounds == 2
+    monkeypatch.setattr(tuning, "round_seconds", None)
+    assert distill.load(tmp_path, target_folder, "float32").generate("Hello", 17).rounds == 2
+    told = distill.load(tmp_path, target_folder, "float32", draft_tokens=1).generate("Hello", 17)
+    assert (told.rounds, told.token_ids) == (8, first.token_ids)
+    with torch.no_grad():
+        tiny.model(seed=3).save_pretrained(tmp_path)
+    with pytest.raises(TypeError):  # another drafter in the same folder is measured anew
+        distill.load(tmp_path, target_folder, "float32").generate("Hello", 17)
