@@ -13,12 +13,14 @@ import torch
 
 from distill.corpus.reader import Prompt
 from distill.decoding import round as rounds
+from distill.decoding import tuning
 from distill.decoding.loop import Decoder, Reply
 from distill.drafters.ngram import Ngram
 from distill.drafters.standalone import Standalone
 from distill.evaluation import cost, timing
 from distill.evaluation.counters import Counters, summarise
 from distill.evaluation.live import figures
+from distill.evaluation.page import render
 from distill.evaluation.report import build_report
 from distill.evaluation.samples import samples
 from distill.evaluation.sizes import sizes
@@ -53,7 +55,7 @@ def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
         now[0] += 10 + inputs[0].numel()
 
     target.model.get_input_embeddings().register_forward_pre_hook(charge)
-    for module in (timing, rounds):
+    for module in (timing, rounds, tuning):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     report = report_of(target, drafter, suite(tmp_path, 5, batch_size=6))
     assert (report["accepted_length"], report["plain_step_seconds"], report["round_seconds"]) == (4, 11, 14)
@@ -69,12 +71,17 @@ def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
     assert report["cost"]["best_draft_tokens"] == 4
     assert report["cost"]["break_even_batch"] is None and report["verdict"]["outcome"] == "pays"
     assert report["cost"]["drafting_share"] == 0
+    tuned = report["tuned"]  # 7 drafts and the target's own token are the whole reply
+    assert (tuned["shape"], tuned["accepted_length"]) == ("a chain of 7 argmax drafts", 8)
+    assert tuned["speedup"] == pytest.approx(8 * 11 / 18)
 
     slow = Standalone(tiny.model(seed=1), target).freeze(torch.float32)  # wrong, and 2 s for each of its three passes
     slow.model.get_input_embeddings().register_forward_pre_hook(lambda *_: now.__setitem__(0, now[0] + 2))
     useless = report_of(target, slow, suite(tmp_path))
     assert useless["speedup"] == pytest.approx(useless["accepted_length"] * 11 / 20)
     assert useless["cost"]["drafting_share"] == pytest.approx(6 / 20)
+    assert useless["tuned"] == {"shape": "plain decoding", "speedup": 1}
+    assert "picked plain decoding" in render(useless)
     assert useless["cost"]["break_even_batch"] == 1 and useless["verdict"]["outcome"] == "nothing"
 
 
@@ -99,6 +106,7 @@ def test_batches_that_might_not_fit_are_not_timed(tmp_path, monkeypatch):
     monkeypatch.setattr(cost.hardware, "memory", lambda _: held["weight_bytes"]["target"] + room)
     report = report_of(target, Ngram(), suite(tmp_path, 8))
     assert [row["batch"] for row in report["cost"]["batches"]] in ([1, 2], [1, 2, 4])
+    assert report["cost"]["too_large_batch"] == 2 * report["cost"]["batches"][-1]["batch"]
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -106,7 +114,7 @@ def test_each_chain_length_replays_as_it_decodes(family):
     target = tiny.target(vocab_size=6)
     drafter = tiny.drafter(family, target, noise=0.3).freeze(torch.float32)
     decoder, prompts = Decoder(target, Sampler(0), set(), drafter, batch_size=8), tiny.prompts(8, 6)
-    chains = cost.chains(decoder, target, decoder.generate(prompts, 16, tiny.chance()))
+    chains = cost.Bench(decoder, target, decoder.generate(prompts, 16, tiny.chance())).chains()
     assert len(chains) == min(5, drafter.max_depth)
     for length, (cut, replayed) in enumerate(chains, 1):
         replies = cut.generate(prompts, 16, tiny.chance())
@@ -178,7 +186,7 @@ def test_the_verdict_claims_only_what_the_intervals_allow(own, lookup, at_eight,
     report = speed(own) | {"drafter": "d", "dtype": "float32", "hardware": "an abacus", "cost": {"batches": batches}}
     said = verdict(report | {"ngram": speed(lookup), "speedup_over_ngram_ci": speed(own / lookup)["speedup_ci"]})
     assert said["outcome"] == outcome and words in said["text"]
-    assert said["text"].startswith("In draft-distill's decoder, in float32 on an abacus") and ". " not in said["text"]
+    assert said["text"].startswith("In draft-distill's decoder (float32) on an abacus") and ". " not in said["text"]
 
 
 def test_noise_that_hits_both_sides_cancels_and_other_noise_widens_the_interval():

@@ -25,7 +25,7 @@ LOADING: dict[str, dict[str, tuple[Any, str]]] = {  # keywords of `distill.load`
     "Target": {
         "target": (str, "A folder or hub name. Default: the one the drafter remembers."),
         "dtype": (str, "float32, bfloat16 or auto (the default): bfloat16 where the hardware has it."),
-        "quantize": (str, "Quantise the target as it loads, like the recipe key target.quantize."),
+        "quantize": (str, "Round its weights as it loads: int8, fp8, int4 or nf4."),
         "trust_remote_code": (bool, "Run the Python code that comes with the target."),
     },
     "Sampler (default: the drafter's, or else the target's)": {
@@ -71,6 +71,12 @@ def evaluate(
     out: Annotated[Path | None, Option(help="Folder for report.json and .html. Default: a new one in runs.")] = None,
     limit: Annotated[int | None, Option(help="Use only this many prompts.")] = None,
     batch_size: Annotated[int, Option(help="The largest batch to decode and time.")] = EvalSettings().batch_size,
+    endpoint: Annotated[
+        str | None,
+        Option(
+            help="A running vLLM, SGLang or llama.cpp server with this drafter. Key: DISTILL_API_KEY.", metavar="URL"
+        ),
+    ] = None,
     max_new_tokens: MaxNewTokens = 192,
     seed: Seed = 0,
     **loading: Any,
@@ -80,16 +86,25 @@ def evaluate(
     checked = validate(EvalSettings, settings)
     if out and not (taken := next(path for path in (out, *out.parents) if path.exists())).is_dir():
         raise DistillError(f"--out names a folder, but {taken} is a file.")
+    from distill.evaluation.endpoint import Endpoint
     from distill.evaluation.suites import load_suite
 
-    load_suite(checked)  # a bad file is refused before the models load
+    # A bad file or server is refused before the models load.
+    suite, server = load_suite(checked), Endpoint(endpoint) if endpoint else None
     from distill import ranks
     from distill.evaluation.page import run_of, write_report
     from distill.training.launch import launched
 
     with launched():
-        report = distill.load(drafter, **loading).evaluate(seed=seed, **settings)
-    if ranks.rank() == 0:
+        speculator = distill.load(drafter, **loading)
+        report = speculator.evaluate(seed=seed, **settings)
+    if ranks.rank():
+        return
+    try:
+        if server:
+            asked = suite, speculator.decoder.sampler, max_new_tokens, seed, report["draft_tokens"]
+            report["endpoint"] = server.measure(speculator.target, *asked)
+    finally:  # a server that fails does not cost our own figures
         print_report(report)
         out = out or next(path for n in range(1, sys.maxsize) if not (path := Path(f"runs/eval-{n}")).exists())
         write_report(report, out, run_of(drafter))

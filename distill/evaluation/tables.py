@@ -45,7 +45,7 @@ def sheets(report: Figures) -> dict[str, Sheet]:
             rows = [[name, *(_length(side[key].get(name)) for side in sides.values())] for name in report[key]]
             made[key] = Sheet([header, *sides], rows)
     if cost := report.get("cost"):
-        made |= {"batches": _batches(cost), "sizes": _sizes(cost)}
+        made |= {"batches": _batches(cost), "sizes": _sizes(cost, report["precision"] != report["dtype"])}
         made |= {"chains": _chains(cost)} if cost["chains"] else {}
     return made
 
@@ -53,8 +53,9 @@ def sheets(report: Figures) -> dict[str, Sheet]:
 def _overview(report: Figures, sides: dict[str, Figures]) -> Sheet:
     notes = []
     if tuned := report.get("tuned"):
-        sides = sides | {"Tuned": tuned}
-        notes += [f"Tuned is {tuned['shape']}, which `distill complete` picks here, on {tuned['prompts']} prompts."]
+        notes += [f"Tuning, as in `distill complete`, picked {tuned['shape']}."]
+        if "accepted_length" in tuned:
+            sides = sides | {"Tuned" + f" ({tuned['prompts']} prompts)" * (tuned["prompts"] < report["prompts"]): tuned}
     if server := report.get("endpoint"):
         sides = sides | {f"{server['engine']} server": server}
         difference = f"Its accepted length differs from ours by {_gain(server, report)}."
@@ -79,14 +80,10 @@ def _batches(cost: Figures) -> Sheet:
         ]
         for row in cost["batches"]
     ]
-    first = cost["break_even_batch"]
-    return Sheet(
-        ["Batch", "Plain tokens/s", "With drafts", "Speed-up [95%]", "Break-even length"],
-        rows,
-        f"Plain decoding has caught up at batch {first}."
-        if first
-        else "Plain decoding does not catch up at these batch sizes.",
-    )
+    first, too_large = cost["break_even_batch"], cost["too_large_batch"]
+    note = f"Plain decoding has caught up at batch {first}." if first else "Plain decoding is slower at these sizes."
+    note += f" Batch {too_large} was not timed, for lack of memory." if too_large else ""
+    return Sheet(["Batch", "Plain tokens/s", "With drafts", "Speed-up [95%]", "Break-even length"], rows, note)
 
 
 def _chains(cost: Figures) -> Sheet:
@@ -103,7 +100,7 @@ def _chains(cost: Figures) -> Sheet:
     )
 
 
-def _sizes(cost: Figures) -> Sheet:
+def _sizes(cost: Figures, quantised: bool) -> Sheet:
     kinds = {
         "parameters": ("Parameters", ""),
         "weight_bytes": ("Weights", "B"),
@@ -115,7 +112,10 @@ def _sizes(cost: Figures) -> Sheet:
         rows.append([name, _amount(own, unit), _amount(theirs, unit), f"{own / (own + theirs or 1):.1%}"])
     share, whole = cost["drafting_share"], 1000 * cost["batches"][0]["round_seconds"]
     rows.append(["Round at batch 1", f"{share * whole:.1f} ms", f"{(1 - share) * whole:.1f} ms", f"{share:.1%}"])
-    return Sheet(["", "Drafter", "Target", "Drafter's share"], rows)
+    note = ""
+    if quantised and cost["weight_bytes"]["target"] >= 2 * cost["parameters"]["target"]:
+        note = "This decoder holds the quantised weights expanded. In an engine the drafter's share will be larger."
+    return Sheet(["", "Drafter", "Target", "Drafter's share"], rows, note)
 
 
 def summary(report: Figures) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 def verdict(report: dict[str, Any]) -> dict[str, str]:
     """`outcome` is `pays`, `no better than lookup`, `nothing`, `unclear`, or `untimed`."""
-    where = f"in draft-distill's decoder, in {report.get('precision', report['dtype'])} on {report['hardware']}"
+    where = f"in draft-distill's decoder ({report.get('precision', report['dtype'])}) on {report['hardware']}"
     if not report.get("speedup_ci"):
         return {
             "outcome": "untimed",
@@ -34,7 +34,7 @@ def verdict(report: dict[str, Any]) -> dict[str, str]:
             text += f", and no clear gain at batch {first}"
         elif len(batches) > 1:
             text += f", and still {batches[-1]['speedup']:.2f}x at batch {batches[-1]['batch']}"
-    if outcome != "pays" and (tuned := report.get("tuned")):
-        bar = max(1, lookup["speedup"])
-        text += f"; with {tuned['shape']} it reaches {tuned['speedup']:.2f}x" * (tuned["speedup_ci"][0] > bar)
+    tuned = report.get("tuned", {})
+    if outcome != "pays" and tuned.get("speedup_ci", [0])[0] > max(1, lookup["speedup"], report["speedup"]):
+        text += f"; but {tuned['shape']} gives {tuned['speedup']:.2f}x"
     return {"outcome": outcome, "text": f"I{where[1:]}, {text}."}
