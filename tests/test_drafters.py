@@ -4,7 +4,10 @@ import torch
 
 from distill.corpus.batches import Batch
 from distill.corpus.states import OnlineStates
-from distill.drafters import layers
+from distill.drafters import attention
+from distill.drafters.session import Level
+from distill.pipeline import opened
+from distill.recipe import load_recipe
 from distill.sampling import Sampler
 
 VARIANTS = [
@@ -18,6 +21,11 @@ VARIANTS = [
 ]
 
 
+def train(recipe, overrides):
+    with opened(load_recipe(recipe, ["export.to=[]", *overrides])) as stages:
+        stages.train()
+
+
 def setup(family, options, depth=4):
     target = tiny.target()
     drafter, examples = tiny.drafter(family, target, depth, **options), tiny.examples(target, Sampler(), 3)
@@ -26,9 +34,12 @@ def setup(family, options, depth=4):
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS)
-@torch.no_grad()
 def test_training_logits_equal_decoding_logits_at_every_depth(family, options):
-    drafter, batch, anchors = setup(family, options)
+    assert_decodes_as_it_trains(*setup(family, options))
+
+
+@torch.no_grad()
+def assert_decodes_as_it_trains(drafter, batch, anchors):
     trained = torch.zeros(*anchors.shape, 4, len(drafter.head))
     trained[anchors] = drafter.rows(batch.tokens, batch.states.taps, anchors, 4).logits(drafter.head)
     session, rows = drafter.freeze(torch.float32).session(3, 40), slice(0, 3)
@@ -38,8 +49,8 @@ def test_training_logits_equal_decoding_logits_at_every_depth(family, options):
         session.observe(rows, batch.tokens[row, span], batch.states.taps[row, span[:, :-1]], counts)
         at += counts
         logits = [session.first(rows, 4)]
-        logits += [session.next(rows, batch.tokens[row[:, 0], at + 1 + d], d) for d in range(3)]
-        torch.testing.assert_close(torch.stack(logits, 1), trained[row[:, 0], at], atol=2e-4, rtol=1e-4)
+        logits += [session.next(rows, Level(d, batch.tokens[row, at[:, None] + 1 + d])) for d in range(3)]
+        torch.testing.assert_close(torch.cat(logits, 1), trained[row[:, 0], at], atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS)
@@ -62,11 +73,11 @@ def test_nothing_past_an_anchor_or_in_another_example_changes_its_logits(family,
 @torch.no_grad()
 def test_a_moved_row_drafts_as_before(family):
     drafter, batch, _ = setup(family, {})
-    session, tokens = drafter.session(3, 40), torch.tensor([5, 6, 7])
+    session, tokens = drafter.session(3, 40), torch.tensor([[5], [6], [7]])
     session.observe(slice(0, 3), batch.tokens[:, :9], batch.states.taps[:, :8], torch.tensor([8, 3, 6]))
-    before = session.first(slice(0, 3), 4)[2:], session.next(slice(0, 3), tokens, 0)[2:]
+    before = session.first(slice(0, 3), 4)[2:], session.next(slice(0, 3), Level(0, tokens))[2:]
     session.move(2, 0)
-    after = session.first(slice(0, 1), 4), session.next(slice(0, 1), tokens[2:], 0)
+    after = session.first(slice(0, 1), 4), session.next(slice(0, 1), Level(0, tokens[2:]))
     torch.testing.assert_close(after, before, atol=1e-4, rtol=1e-4)
 
 
@@ -88,7 +99,7 @@ def test_recomputed_attention_gives_the_same_gradients(family, monkeypatch):
         return torch.autograd.grad(hidden.sin().sum(), drafter.fc.weight)[0]
 
     kept = gradient()
-    monkeypatch.setattr(layers, "RECOMPUTE_FROM", 1)
+    monkeypatch.setattr(attention, "LONG", 1)
     torch.testing.assert_close(gradient(), kept)
 
 

@@ -11,6 +11,7 @@ FAMILIES = {
     "eagle3": "distill.drafters.eagle3:Eagle3",
     "dflash": "distill.drafters.block:DFlash",
     "dspark": "distill.drafters.block:DSpark",
+    "mtp": "distill.drafters.mtp:Mtp",
     "standalone": "distill.drafters.standalone:Standalone",
 }
 

@@ -7,15 +7,17 @@ how likely the guess is to be accepted.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from distill.drafters.attention import KeysValues, attend, attend_from_anchors, within
 from distill.drafters.base import Rows, Sample, ahead
 from distill.drafters.copying import start_block, start_markov
-from distill.drafters.layers import KeysValues, Layer, Norm, Shape, TappedDrafter, attend, attend_from_anchors
+from distill.drafters.layers import Layer, Norm, Shape, TappedDrafter
 from distill.drafters.session import Level, Session, StepSession
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
@@ -23,19 +25,22 @@ from distill.target.loading import Target
 from distill.target.model import LanguageModel
 
 ROWS_PER_TOKEN = 1.5  # anchors are sampled to give this many training rows for each token
+# Attends to the context and the block, given: layer, queries, own keys, whether it is causal, earliest position seen.
+Look = Callable[[int, Tensor, KeysValues, bool, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
 class Block:
     """Under the names that checkpoints use."""
 
-    num_hidden_layers: int
+    num_hidden_layers: Annotated[int, Field(ge=1, le=256)]
     block_size: int
     mask_token_id: int
-    is_causal: bool
+    is_causal: bool | None  # None: sliding layers are, and full ones are not
     sample_from_anchor: bool = False
-    markov_rank: int = 0
+    markov_rank: Annotated[int, Field(ge=0)] = 0
     enable_confidence_head: bool = False
+    confidence_head_with_markov: bool = True
 
 
 class DFlash(TappedDrafter):
@@ -56,7 +61,9 @@ class DFlash(TappedDrafter):
             self.markov_head = nn.ModuleDict({"markov_w1": tables[0], "markov_w2": tables[1]})
             nn.init.zeros_(tables[1].weight)
         if block.enable_confidence_head:
-            self.confidence_head = nn.ModuleDict({"proj": nn.Linear(width + rank, 1)})
+            self.confidence_head = nn.ModuleDict(
+                {"proj": nn.Linear(width + rank * block.confidence_head_with_markov, 1)}
+            )
 
     @classmethod
     def create(cls, target: Target, settings: DrafterSettings, depth: int, sample: Callable[[], Sample]) -> Self:
@@ -94,16 +101,17 @@ class DFlash(TappedDrafter):
         c = self.hidden_norm(self.fuse(taps))
         return [layer.self_attn.keys(c, positions) for layer in self.stack]
 
-    def fill(
-        self, anchor: Tensor, position: Tensor, depth: int, attend: Callable[[int, Tensor, KeysValues], Tensor]
-    ) -> Tensor:
-        """[A] anchor tokens at [A] positions → [A, depth, H]. `attend(layer, queries, own keys)` adds the context."""
+    def fill(self, anchor: Tensor, position: Tensor, depth: int, look: Look) -> Tensor:
+        """[A] anchor tokens at [A] positions → [A, depth, H]."""
         slots = depth + self.idle
         x = self.embedding[pad(anchor[:, None], (0, slots - 1), value=self.block.mask_token_id)]
         positions = position[:, None] + torch.arange(slots, device=position.device)
         for index, layer in enumerate(self.stack):
             u, attention = layer.input_layernorm(x), layer.self_attn
-            x = layer.finish(x, attend(index, attention.queries(u, positions), attention.keys(u, positions)))
+            causal = bool(self.shape.window(index)) if self.block.is_causal is None else self.block.is_causal
+            earliest = self.shape.earliest(index, positions[:, :1], positions)
+            q, own = attention.queries(u, positions), attention.keys(u, positions)
+            x = layer.finish(x, look(index, q, own, causal, earliest))
         return self.norm(x[:, self.idle :])
 
     def heads(self, z: Tensor, previous: Tensor) -> Rows:
@@ -113,15 +121,19 @@ class DFlash(TappedDrafter):
             rows.extra = self.markov_head["markov_w1"](previous)
             rows.extra_weight = self.get_parameter("markov_head.markov_w2.weight")
         if self.block.enable_confidence_head:
-            features = z if rows.extra is None else torch.cat([z, rows.extra], -1)
+            features = (
+                z
+                if rows.extra is None or not self.block.confidence_head_with_markov
+                else torch.cat([z, rows.extra], -1)
+            )
             rows.confidence = self.confidence_head["proj"](features.detach()).squeeze(-1)
         return rows
 
     def rows(self, tokens: Tensor, taps: Tensor, anchors: Tensor, depth: int) -> Rows:
         context = self.context(taps, torch.arange(tokens.shape[1], device=tokens.device))
 
-        def look(layer: int, q: Tensor, own: KeysValues) -> Tensor:
-            return attend_from_anchors(q, context[layer], own, anchors, self.block.is_causal)
+        def look(layer: int, q: Tensor, own: KeysValues, causal: bool, earliest: Tensor | None) -> Tensor:
+            return attend_from_anchors(q, context[layer], own, anchors, causal, earliest)
 
         z = self.fill(tokens[anchors], anchors.nonzero()[:, 1], depth, look)
         return self.heads(z, ahead(tokens, anchors, range(depth)))
@@ -150,9 +162,10 @@ class BlockSession(StepSession):
     def first(self, rows: slice, depth: int) -> Tensor:
         drafter, cache = self.drafter, self.cache
         positions = cache.open(rows, depth + drafter.idle)
-        visible = cache.mask() if drafter.block.is_causal else cache.mask()[:, :, -1:]
+        mask = cache.mask()
 
-        def look(layer: int, q: Tensor, own: KeysValues) -> Tensor:
+        def look(layer: int, q: Tensor, own: KeysValues, causal: bool, earliest: Tensor | None) -> Tensor:
+            visible = within(mask if causal else mask[:, :, -1:], earliest)
             return attend(q, *cache.update(own[0].transpose(1, 2), own[1].transpose(1, 2), layer), visible)
 
         self.z = drafter.fill(self.anchor[rows], positions[:, 0], depth, look)

@@ -5,14 +5,16 @@ state where the target has one, and the layer's own previous output beyond.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from distill.drafters.attention import attend, attend_from_anchors, within
 from distill.drafters.base import Rows, Sample, ahead
 from distill.drafters.copying import start_eagle3
-from distill.drafters.layers import Layer, Norm, Shape, TappedDrafter, attend, attend_from_anchors
+from distill.drafters.layers import Layer, Norm, Shape, TappedDrafter
 from distill.drafters.session import Level, Session, StepSession
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
@@ -21,18 +23,35 @@ from distill.target.loading import Target
 from distill.target.model import LanguageModel
 
 
+@dataclass(frozen=True)
+class Norms:
+    """The norms that imported drafters may add, under the names that checkpoints use."""
+
+    norm_before_fc: bool = False  # of all taps together
+    fc_norm: bool = False  # of each tap
+    norm_before_residual: bool = False  # the residual starts from the normalised `g`
+    norm_output: bool = False  # the next step gets the output after the final norm
+    qk_norm: bool = False
+
+
+PLAIN = Norms()
+
+
 class EagleLayer(Layer):
-    def __init__(self, shape: Shape) -> None:
-        super().__init__(shape, 2 * shape.hidden_size, normalise=False)
+    def __init__(self, shape: Shape, normalise: bool) -> None:
+        super().__init__(shape, 2 * shape.hidden_size, normalise)
         self.hidden_norm = Norm(shape.hidden_size, shape.rms_norm_eps)
 
 
 class Eagle3(TappedDrafter):
     family = "eagle3"
 
-    def __init__(self, target: LanguageModel, shape: Shape, taps: tuple[int, ...]) -> None:
+    def __init__(self, target: LanguageModel, shape: Shape, taps: tuple[int, ...], norms: Norms = PLAIN) -> None:
         super().__init__(target, shape, taps)
-        self.midlayer = EagleLayer(shape)
+        self.norms, self.midlayer = norms, EagleLayer(shape, norms.qk_norm)
+        width, eps = self.fc.in_features, shape.rms_norm_eps
+        self.input_norm = Norm(width, eps) if norms.norm_before_fc else None
+        self.fc_norm = nn.ModuleList(Norm(width // len(taps), eps) for _ in taps) if norms.fc_norm else None
 
     @classmethod
     def choose_taps(cls, target: LanguageModel, settings: DrafterSettings) -> tuple[int, ...]:
@@ -48,12 +67,25 @@ class Eagle3(TappedDrafter):
             start_eagle3(drafter, drafter.midlayer, sample(), gain)
         return drafter
 
+    def features(self, taps: Tensor) -> Tensor:
+        if self.input_norm is not None:
+            taps = self.input_norm(taps.flatten(-2)).view_as(taps)
+        if self.fc_norm is not None:
+            taps = torch.stack([norm(tap) for norm, tap in zip(self.fc_norm, taps.unbind(-2), strict=True)], -2)
+        return taps.flatten(-2)
+
     def inputs(self, tokens: Tensor, g: Tensor) -> Tensor:
         """[...] tokens and [..., H] states → [..., 2H]."""
         return torch.cat([self.midlayer.input_layernorm(self.embedding[tokens]), self.midlayer.hidden_norm(g)], -1)
 
+    def finish(self, g: Tensor, u: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        """The rest of the layer: the next step's `g`, and the input of the head."""
+        h = self.midlayer.finish(u.chunk(2, -1)[1] if self.norms.norm_before_residual else g, attended)
+        z = self.norm(h)
+        return z if self.norms.norm_output else h, z
+
     def rows(self, tokens: Tensor, taps: Tensor, anchors: Tensor, depth: int) -> Rows:
-        layer, attention = self.midlayer, self.midlayer.self_attn
+        attention = self.midlayer.self_attn
         g = self.fuse(taps)  # [B, N, H]
         u = self.inputs(tokens.roll(-1, 1), g)
         context = attention.keys(u, torch.arange(tokens.shape[1], device=tokens.device))
@@ -67,10 +99,10 @@ class Eagle3(TappedDrafter):
                 u = self.inputs(drafted[:, d, None], g)
                 k, v = attention.keys(u, positions + d)
                 own_k, own_v = torch.cat([own_k, k], 1), torch.cat([own_v, v], 1)
-            q = attention.queries(u, positions + d)
-            g = layer.finish(g, attend_from_anchors(q, context, (own_k, own_v), anchors, causal=True))
-            hidden.append(g)
-        return Rows(self.norm(torch.cat(hidden, 1)))
+            q, earliest = attention.queries(u, positions + d), self.shape.earliest(0, positions + 1, positions + d)
+            g, z = self.finish(g, u, attend_from_anchors(q, context, (own_k, own_v), anchors, True, earliest))
+            hidden.append(z)
+        return Rows(torch.cat(hidden, 1))
 
     def session(self, rows: int, slots: int) -> Session:
         return EagleSession(self, rows, slots)
@@ -80,23 +112,23 @@ class EagleSession(StepSession):
     def __init__(self, drafter: Eagle3, rows: int, slots: int) -> None:
         super().__init__(drafter.vocabulary, len(drafter.embedding))
         self.drafter, self.cache = drafter, SlotCache(rows, slots, drafter.embedding.device)
-        self.latest = drafter.norm.weight.new_zeros(rows, 1, drafter.shape.hidden_size)  # output of the anchor's row
+        self.latest = drafter.norm.weight.new_zeros(2, rows, 1, drafter.shape.hidden_size)  # of the anchor's row
 
     def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
-        self.latest[rows] = self._pass(rows, tokens[:, 1:], self.drafter.fuse(taps), only=counts - 1)
+        self.latest[:, rows] = torch.stack(self._pass(rows, tokens[:, 1:], self.drafter.fuse(taps), only=counts - 1))
         self.cache.commit(rows, counts)
 
     def first(self, rows: slice, depth: int) -> Tensor:
-        self.g = self.latest[rows]
-        return self.drafter.head(self.drafter.norm(self.g))
+        self.g, z = self.latest[:, rows]
+        return self.drafter.head(z)
 
     def next(self, rows: slice, level: Level) -> Tensor:
-        self.g = self._pass(rows, level.tokens, level.inherit(self.g), level.offset, level.lineage)
-        return self.drafter.head(self.drafter.norm(self.g))
+        self.g, z = self._pass(rows, level.tokens, level.inherit(self.g), level.offset, level.lineage)
+        return self.drafter.head(z)
 
     def move(self, source: int, to: int) -> None:
         self.cache.move(source, to)
-        self.latest[to] = self.latest[source]
+        self.latest[:, to] = self.latest[:, source]
 
     def _pass(
         self,
@@ -106,15 +138,16 @@ class EagleSession(StepSession):
         offset: int = 0,
         lineage: Tensor | None = None,
         only: Tensor | None = None,
-    ) -> Tensor:
-        """Caches the keys of [B, N] rows, and returns their outputs [B, N, H], or that of row `only` [B] alone."""
+    ) -> tuple[Tensor, Tensor]:
+        """Caches the keys of [B, N] rows, and returns their two outputs [B, N, H], or those of row `only` [B]."""
         layer, positions = self.drafter.midlayer, self.cache.open(rows, tokens.shape[1], offset, lineage)
         u = self.drafter.inputs(tokens, g)
         k, v = layer.self_attn.keys(u, positions)
         k, v = self.cache.update(k.transpose(1, 2), v.transpose(1, 2), 0)
         if only is None:
-            visible = self.cache.mask()
+            visible, anchor = self.cache.mask(), self.cache.length[rows, None]
         else:
             g, u, positions = (x[self.cache.row_index, only[:, None]] for x in (g, u, positions))
-            visible = torch.arange(k.shape[2], device=k.device) <= positions[:, None, :, None]
-        return layer.finish(g, attend(layer.self_attn.queries(u, positions), k, v, visible))
+            visible, anchor = torch.arange(k.shape[2], device=k.device) <= positions[:, None, :, None], positions + 1
+        visible = within(visible, self.drafter.shape.earliest(0, anchor, positions))
+        return self.drafter.finish(g, u, attend(layer.self_attn.queries(u, positions), k, v, visible))

@@ -1,37 +1,54 @@
-"""What the drafters that read target states share: their shape, their layer, and attention from anchors."""
+"""What the drafters that read target states share: their shape and their layer."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention, silu
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import linear, rms_norm, silu
+from transformers import LlamaConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from distill.drafters.attention import KeysValues
 from distill.drafters.base import Drafter, Sample
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
+from distill.settings.base import Count, Positive
 from distill.target.model import LanguageModel
 
-KeysValues = tuple[Tensor, Tensor]  # each [..., kv heads, d]
+RopeScaling = tuple[tuple[str, Any], ...]  # the items of `rope_scaling`, to be hashable
 START_GAIN = 0.6  # size of a new drafter's final states beside the target's: it has no reason to be as sure
-RECOMPUTE_FROM = 2048  # context length from which attention is recomputed in the backward pass, to keep memory linear
 
 
 @dataclass(frozen=True)
 class Shape:
     """Under the names that checkpoints use."""
 
-    hidden_size: int
-    intermediate_size: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    head_dim: int
-    rms_norm_eps: float
-    rope_theta: float
-    max_position_embeddings: int
+    hidden_size: Count
+    intermediate_size: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count
+    head_dim: Count
+    rms_norm_eps: Positive
+    rope_theta: Positive
+    max_position_embeddings: Count
+    # Only imported drafters set the rest.
+    rope_scaling: RopeScaling = ()
+    attention_bias: bool = False
+    windows: tuple[Count | None, ...] = ()  # of each layer, if any of them slides
+    window_from_anchor: bool = False  # as speculators trains: a window stays put while the draft goes on
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def earliest(self, layer: int, anchor: Tensor, positions: Tensor) -> Tensor | None:
+        """The first position that queries at `positions` [A, Q] see, in drafts from `anchor` [A, 1]; None for all."""
+        if (window := self.window(layer)) is None:
+            return None
+        first = (anchor - window).expand_as(positions) if self.window_from_anchor else positions - window + 1
+        return first.minimum(anchor).clamp(min=0)
 
     @classmethod
     def of(cls, target: LanguageModel) -> Self:
@@ -73,20 +90,20 @@ class Attention(nn.Module):
     def __init__(self, shape: Shape, width: int, normalise: bool) -> None:
         super().__init__()
         self.shape, d = shape, shape.head_dim
-        self.q_proj = nn.Linear(width, shape.num_attention_heads * d, bias=False)
-        self.k_proj = nn.Linear(width, shape.num_key_value_heads * d, bias=False)
-        self.v_proj = nn.Linear(width, shape.num_key_value_heads * d, bias=False)
-        self.o_proj = nn.Linear(shape.num_attention_heads * d, shape.hidden_size, bias=False)
+        self.q_proj = nn.Linear(width, shape.num_attention_heads * d, shape.attention_bias)
+        self.k_proj = nn.Linear(width, shape.num_key_value_heads * d, shape.attention_bias)
+        self.v_proj = nn.Linear(width, shape.num_key_value_heads * d, shape.attention_bias)
+        self.o_proj = nn.Linear(shape.num_attention_heads * d, shape.hidden_size, shape.attention_bias)
         self.q_norm, self.k_norm = (Norm(d, shape.rms_norm_eps) if normalise else nn.Identity() for _ in "qk")
 
     def queries(self, x: Tensor, positions: Tensor) -> Tensor:
         """[..., width] at positions [...] → [..., heads, d]."""
         q = self._heads(self.q_proj(x))
-        return rotate(self.q_norm(q), positions, self.shape.rope_theta).to(q.dtype)
+        return rotate(self.q_norm(q), positions, self.shape.rope_theta, self.shape.rope_scaling).to(q.dtype)
 
     def keys(self, x: Tensor, positions: Tensor) -> KeysValues:
         k, v = self._heads(self.k_proj(x)), self._heads(self.v_proj(x))
-        return rotate(self.k_norm(k), positions, self.shape.rope_theta).to(v.dtype), v
+        return rotate(self.k_norm(k), positions, self.shape.rope_theta, self.shape.rope_scaling).to(v.dtype), v
 
     def _heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.shape.head_dim))
@@ -119,14 +136,16 @@ class Layer(nn.Module):
 
 
 class TappedDrafter(Drafter):
-    """A drafter on the target's states, with the target's embedding and head, both frozen."""
+    """A drafter on the target's states, with a frozen embedding and head: the target's, unless an import has its own."""
+
+    own_embedding = own_head = False
 
     def __init__(self, target: LanguageModel, shape: Shape, taps: tuple[int, ...]) -> None:
         super().__init__()
         self.shape, self.taps, self.embedding = shape, taps, target.embedding[: len(target.head)]
         self.target_layers: int = target.config.num_hidden_layers
         self.head = target.head.plain()  # engines give a drafter no bias, scale or softcap
-        self.fc = nn.Linear(len(taps) * shape.hidden_size, shape.hidden_size, bias=False)
+        self.fc = nn.Linear(len(taps) * target.head.weight.shape[1], shape.hidden_size, bias=False)
         self.norm = Norm(shape.hidden_size, shape.rms_norm_eps)
         # Training sees every input of `fc` at unit size. Checkpoints have the scales folded into its weight.
         self.feature_scale: Tensor | None
@@ -156,15 +175,19 @@ class TappedDrafter(Drafter):
 
     def _fit_scale(self, sample: Sample) -> Tensor:
         """The scales are powers of two, so that folding them into `fc` and out again is exact."""
-        size = sample.states.taps.flatten(1).float().square().mean(0).sqrt()
+        size = self.features(sample.states.taps.float()).detach().square().mean(0).sqrt()
         self.feature_scale = (-size.clamp(min=1e-6).log2().round()).exp2()
         return self.feature_scale
+
+    def features(self, taps: Tensor) -> Tensor:
+        """[..., T, H] → [..., TH], the input of `fc`."""
+        return taps.flatten(-2)
 
     def fuse(self, taps: Tensor) -> Tensor:
         """[..., T, H] → [..., H]."""
         if self.feature_scale is None:
-            return self.fc(taps.flatten(-2))
-        return linear(taps.flatten(-2), self.fc.weight * self.feature_scale)
+            return self.fc(self.features(taps))
+        return linear(self.features(taps), self.fc.weight * self.feature_scale)
 
     def plain_weights(self) -> dict[str, Tensor]:
         weights = self.state_dict()
@@ -172,48 +195,21 @@ class TappedDrafter(Drafter):
 
 
 @cache
-def _frequencies(d: int, theta: float, device: torch.device) -> Tensor:
-    return 1 / theta ** (torch.arange(0, d, 2, dtype=torch.float32, device=device) / d)
+def frequencies(d: int, theta: float, scaling: RopeScaling, device: torch.device) -> tuple[Tensor, float]:
+    """[d/2] radians a position, and the gain that YaRN gives queries and keys."""
+    if not scaling:
+        return 1 / theta ** (torch.arange(0, d, 2, dtype=torch.float32, device=device) / d), 1.0
+    rope = dict(scaling, rope_theta=theta)
+    limit = int(rope["factor"] * rope["original_max_position_embeddings"]) if rope["rope_type"] != "linear" else 1
+    config = LlamaConfig(head_dim=d, rope_parameters=rope, max_position_embeddings=limit)
+    turns, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    return turns.to(device), gain
 
 
-def rotate(x: Tensor, positions: Tensor, theta: float) -> Tensor:
+def rotate(x: Tensor, positions: Tensor, theta: float, scaling: RopeScaling = ()) -> Tensor:
     """Rotate-half RoPE on [..., heads, d] at positions [...], with float32 angles."""
-    angles = positions[..., None, None] * _frequencies(x.shape[-1], theta, x.device)
+    turns, gain = frequencies(x.shape[-1], theta, scaling, x.device)
+    angles = positions[..., None, None] * turns
     cos, sin, (a, b) = angles.cos().to(x.dtype), angles.sin().to(x.dtype), x.chunk(2, -1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    """q [B, Q, heads, d]; k, v [B, kv heads, N, d]; visible [B, 1, Q, N] → [B, Q, heads, d]."""
-    grouped = q.shape[2] != k.shape[1]
-    return scaled_dot_product_attention(q.transpose(1, 2), k, v, visible, enable_gqa=grouped).transpose(1, 2)
-
-
-def attend_from_anchors(q: Tensor, context: KeysValues, own: KeysValues, anchors: Tensor, causal: bool) -> Tensor:
-    """Each anchor's queries [A, Q, heads, d] see its example's context [B, N, ...] before it, and its own keys
-    [A, S, ...]. If `causal`, the queries are the last Q of those S. Nothing else is visible."""
-    queries, own_count = q.shape[1], own[0].shape[1]
-    among_own = torch.ones(queries, own_count, dtype=torch.bool, device=q.device)
-    if causal:
-        among_own = among_own.tril(own_count - queries)
-    # A few anchors of one example at a time: no padding, and little of the mask is empty.
-    size = max(8, (1024 if q.is_cuda else 128) // max(queries, own_count))
-    pieces = [
-        (row, part) for row, marks in enumerate(anchors) for part in marks.nonzero()[:, 0].split(size) if len(part)
-    ]
-    sizes = [len(part) for _, part in pieces]
-    keys, values = (x.unbind() for x in context)
-
-    def piece(positions: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        end = int(positions[-1])
-        before = torch.arange(end, device=q.device) < positions.repeat_interleave(queries)[:, None]
-        visible = torch.cat([before, torch.kron(torch.eye(len(q), dtype=torch.bool, device=q.device), among_own)], 1)
-        k, v = (torch.cat([x[:end], y.flatten(0, 1)]).transpose(0, 1)[None] for x, y in ((k, own_k), (v, own_v)))
-        return attend(q.flatten(0, 1)[None], k, v, visible[None, None])[0].unflatten(0, (-1, queries))
-
-    attended = []
-    for (row, positions), *parts in zip(pieces, *(x.split(sizes) for x in (q, *own)), strict=True):
-        inputs = positions, *parts, keys[row], values[row]
-        long = anchors.shape[1] >= RECOMPUTE_FROM
-        attended.append(checkpoint(piece, *inputs, use_reentrant=False) if long else piece(*inputs))
-    return torch.cat(attended)
+    rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+    return rotated if gain == 1 else rotated * gain

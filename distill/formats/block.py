@@ -1,40 +1,62 @@
 """DFlash and DSpark as vLLM and SGLang read them."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from distill.drafters.block import Block, DFlash, DSpark
-from distill.formats.tapped import common_config, from_config, read_shape, read_weights, write_weights
+from distill.errors import DistillError
+from distill.formats.published import Config
+from distill.formats.tapped import common_config, from_config, load_weights, open_weights, read_shape, write_weights
 from distill.target.loading import Target
+from distill.target.tensors import find_file, unpickle
 
 
-def write(drafter: DFlash, target: Target, folder: Path) -> dict[str, Any]:
+def write(drafter: DFlash, target: Target, folder: Path) -> Config:
     write_weights(drafter, folder, always_head=False)
     block = drafter.block
     # Both engines name the layers whose outputs are tapped.
     nested = {"target_layer_ids": [tap - 1 for tap in drafter.taps], "mask_token_id": block.mask_token_id}
-    config = common_config(drafter) | {
+    config = {
         "architectures": ["DFlashDraftModel"],
         "model_type": "qwen3",
         "num_hidden_layers": block.num_hidden_layers,
-        "num_target_layers": drafter.target_layers,
         "layer_types": ["full_attention"] * block.num_hidden_layers,
         "block_size": block.block_size,
         "is_causal": block.is_causal,
         "dflash_config": nested,
-    }
+    } | common_config(drafter)
     if drafter.markov or drafter.vocabulary is not None:
         config["draft_vocab_size"] = len(drafter.head)
     if drafter.markov:
-        heads = {"markov_head_type": "vanilla", "confidence_head_with_markov": True}
-        config |= nested | asdict(block) | heads | {"architectures": ["Qwen3DSparkModel"]}
-    return config
+        config |= nested | asdict(block) | {"markov_head_type": "vanilla", "architectures": ["Qwen3DSparkModel"]}
+    return {key: value for key, value in config.items() if value is not None}
 
 
-def read(folder: Path, config: dict[str, Any], target: Target) -> DFlash:
-    nested = config["dflash_config"]
-    taps, block = tuple(layer + 1 for layer in nested["target_layer_ids"]), from_config(Block, config | nested)
-    drafter = (DSpark if block.markov_rank else DFlash)(target, read_shape(config, taps, target), taps, block)
-    read_weights(drafter, folder)
+def read(name: str, config: Config, target: Target) -> DFlash:
+    if not config["taps"]:
+        raise KeyError("target_layer_ids")
+    taps = from_config(tuple[int, ...], config["taps"])
+    shape, tensors = read_shape(config, taps, target), open_weights(name)
+    confidence = tensors.get("confidence_head.proj.weight")  # trainers state it under several names, or not at all
+    heads = {
+        "enable_confidence_head": confidence is not None,
+        "confidence_head_with_markov": confidence is not None and confidence.numel() > shape.hidden_size,
+    }
+    block = from_config(Block, {"is_causal": None} | config | heads)
+    if block.is_causal is None and len(set(shape.windows)) < 2:  # only mixed layers need the rule
+        block = replace(block, is_causal=bool(shape.windows))
+    if not 0 <= block.mask_token_id < len(target.head) or block.block_size + block.sample_from_anchor < 2:
+        raise ValueError("`mask_token_id` must be a token of the target, and `block_size` leave room for a draft")
+    with torch.device("meta"):
+        drafter = (DSpark if config["family"] == "dspark" else DFlash)(target, shape, taps, block)
+    if path := find_file(name, "mask_embedding.pt"):
+        row, table = unpickle(path), tensors.get("embed_tokens.weight", drafter.embedding).clone()
+        row = row.get("embedding") if isinstance(row, dict) else row
+        if not isinstance(row, torch.Tensor) or row.numel() != table.shape[-1]:
+            raise DistillError(f"{path} should hold one row of an embedding.")
+        table[block.mask_token_id] = row.detach().flatten()
+        tensors["embed_tokens.weight"] = table
+    load_weights(drafter, tensors, name)
     return drafter
