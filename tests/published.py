@@ -74,14 +74,10 @@ def write(folder, kind, config=(), weights=()):
     return str(folder)
 
 
-MLA = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 MTP_TARGETS = {
-    "deepseek_v3": MLA
-    | EXPERTS
-    | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
-    | {"num_key_value_heads": 4, "rope_parameters": peer.YARN},
-    "qwen3_5_text": tiny.ARCHITECTURES["qwen3_5_text"],
+    "deepseek_v3": {"rope_parameters": peer.YARN},
+    "qwen3_5_text": {},
     "qwen3_5_moe_text": tiny.ARCHITECTURES["qwen3_5_text"]
     | EXPERTS
     | {"num_experts": 4, "shared_expert_intermediate_size": 16},

@@ -94,7 +94,7 @@ def test_fine_tuning_raises_accepted_length_and_decoding_stays_lossless(architec
     name = targets(architecture).name
     train(
         recipe,
-        [f"target.model={name}", "drafter.family=mtp", "train.steps=16", "train.learning_rate=0.01", "output=run"],
+        [f"target.model={name}", "drafter.family=mtp", "train.steps=8", "train.learning_rate=0.01", "output=run"],
     )
     metrics = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     lengths = [line["accepted_length"] for line in metrics if "accepted_length" in line]

@@ -4,7 +4,7 @@ No mask of all queries by all keys is ever formed, so memory grows linearly with
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -62,10 +62,10 @@ def in_pieces(
         k, v = (torch.cat([x[:end], y.flatten(0, 1)]).transpose(0, 1)[None] for x, y in ((k, own_k), (v, own_v)))
         return attend(q.flatten(0, 1)[None], k, v, visible[None, None])[0].unflatten(0, (-1, queries))
 
+    run: Callable = partial(checkpoint, piece, use_reentrant=False) if anchors.shape[1] >= LONG else piece
     attended = []
     for (row, positions), *parts in zip(pieces, *(x.split(sizes) for x in (spans, q, *own)), strict=True):
-        inputs = int(positions[-1]), *parts, keys[row], values[row]
-        attended.append(checkpoint(piece, *inputs, use_reentrant=False) if anchors.shape[1] >= LONG else piece(*inputs))
+        attended.append(run(int(positions[-1]), *parts, keys[row], values[row]))
     return torch.cat(attended)
 
 
@@ -109,4 +109,4 @@ def tile_mask(spans: list[Tensor], keys: int) -> BlockMask:
 
 @cache
 def _kernel() -> Callable[..., Tensor]:
-    return torch.compile(flex_attention, dynamic=True)  # type: ignore[return-value]
+    return torch.compile(flex_attention, dynamic=True)

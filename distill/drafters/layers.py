@@ -136,7 +136,7 @@ class Layer(nn.Module):
 
 
 class TappedDrafter(Drafter):
-    """A drafter on the target's states, with a frozen embedding and head: the target's, unless an import has its own."""
+    """A drafter on the target's states, with a frozen embedding and head: the target's, or an import's own."""
 
     own_embedding = own_head = False
 

@@ -4,7 +4,6 @@ Rows are shifted as in EAGLE-3: the row at position `t` pairs the target's final
 first token of a draft the layer runs on its own output, as in vLLM and SGLang.
 """
 
-import copy
 import re
 from collections.abc import Callable
 from functools import partial
@@ -30,7 +29,7 @@ from distill.errors import DistillError
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
 from distill.target.loading import Target
-from distill.target.tensors import checkpoint_of, dequantised, read_tensors, refuse
+from distill.target.tensors import dequantised, read_tensors, refuse
 
 Look = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v [B, N, heads, d] → what the queries find
 SHARED = r"embed_tokens\.|shared_head\.head\."  # copies of the target's tensors, which engines do not read either
@@ -83,12 +82,12 @@ class Mtp(Drafter):
     def choose_taps(cls, target: Any, settings: DrafterSettings) -> tuple[int, ...]:
         if settings.taps or settings.layers:
             raise DistillError("An MTP layer comes with the target: remove `drafter.taps` and `drafter.layers`.")
-        cls(target, *checkpoint_of(target))  # whatever is wrong with it shows before anything is generated
+        cls(target, target.name, target.revision)  # whatever is wrong with it shows before anything is generated
         return (target.config.num_hidden_layers,)
 
     @classmethod
     def create(cls, target: Target, settings: DrafterSettings, depth: int, sample: Callable[[], Sample]) -> Self:
-        return cls(target, *checkpoint_of(target))
+        return cls(target, target.name, target.revision)
 
     def shipped_weights(self) -> dict[str, Tensor]:
         """Under the names, and split into the experts, of the checkpoint that it came from."""
@@ -142,15 +141,14 @@ class Mtp(Drafter):
 
 def _empty_layer(target: Target) -> tuple[Any, list[Any]]:
     """transformers' module without weights, and what it does to a checkpoint's tensors to load them."""
-    config = copy.deepcopy(target.model.config)
-    text = config.get_text_config(decoder=True)
+    skeleton = target.skeleton()
+    text = skeleton.config.get_text_config(decoder=True)
     count = max(getattr(text, key, None) or 1 for key in ("num_mtp_layers", "mtp_num_hidden_layers"))
-    text.num_mtp_layers, config._attn_implementation = 1, "eager"
+    text.num_mtp_layers, text._attn_implementation = 1, "eager"
     if not getattr(text, "mtp_layer_types", None):  # Qwen3.5 leaves it unsaid
         text.mtp_layer_types = ["full_attention"]
     try:
         with torch.device("meta"):
-            skeleton = type(target.model)(config)
             model = MtpModel(skeleton, 1)
     except (ValueError, TypeError, AttributeError, StopIteration) as error:
         raise DistillError(f"transformers cannot build an MTP layer for '{target.name}': {error}") from None

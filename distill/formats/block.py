@@ -10,7 +10,8 @@ from distill.errors import DistillError
 from distill.formats.published import Config
 from distill.formats.tapped import common_config, from_config, load_weights, open_weights, read_shape, write_weights
 from distill.target.loading import Target
-from distill.target.tensors import find_file, unpickle
+from distill.target.pretrained import find_file
+from distill.target.tensors import unpickle
 
 
 def write(drafter: DFlash, target: Target, folder: Path) -> Config:

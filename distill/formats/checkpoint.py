@@ -21,7 +21,8 @@ from distill.formats.published import ON_TAPS, Config, family_of, flattened, nam
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings
 from distill.target.loading import Target
-from distill.target.tensors import find_file, weight_files
+from distill.target.pretrained import find_file
+from distill.target.tensors import weight_files
 
 FORMAT = 1
 LAYOUTS = {"eagle3": "eagle3", "dflash": "block", "dspark": "block", "mtp": "mtp", "standalone": "standalone"}
@@ -74,7 +75,7 @@ class Stored:
         if notes := config.get("distill"):
             check_format(notes.get("format"), FORMAT, path)
             # Whoever wrote this file must not decide that the target's own code may run.
-            self.target = {key: value for key, value in notes["target"].items() if "remote" not in key}
+            self.target = {key: value for key, value in notes["target"].items() if key != "trust_remote_code"}
             self.notes, family = notes | {"target": self.target}, notes["family"]
         elif family := family_of(config):
             self.target = {"model": name} if (name := named_target(config)) else None

@@ -11,7 +11,7 @@ from distill.drafters.mtp import Mtp, tensor_pattern
 from distill.errors import DistillError
 from distill.formats.checkpoint import IN_TARGET
 from distill.target.loading import Target
-from distill.target.tensors import SCALE, WEIGHTS, checkpoint_of, quantised, read_tensors, refuse, weight_files
+from distill.target.tensors import SCALE, WEIGHTS, quantised, read_tensors, refuse, weight_files
 
 
 def write(drafter: Mtp, target: Target, folder: Path) -> dict[str, Any]:
@@ -21,12 +21,12 @@ def write(drafter: Mtp, target: Target, folder: Path) -> dict[str, Any]:
 
 
 def read(name: str, config: dict[str, Any], target: Target) -> Mtp:
-    return Mtp(target, *checkpoint_of(target)) if name == IN_TARGET else Mtp(target, name)
+    return Mtp(target, target.name, target.revision) if name == IN_TARGET else Mtp(target, name)
 
 
 def write_back(drafter: Mtp, target: Target, folder: Path) -> None:
     """Fills `folder` with a copy of the target's checkpoint in which only the MTP tensors differ."""
-    name, revision = checkpoint_of(target)
+    name, revision = target.name, target.revision
     new, shards = drafter.shipped_weights(), weight_files(name, "", revision)
     if shards[0].suffix != ".safetensors":
         raise DistillError(f"An MTP layer can be written back only into safetensors, and '{name}' is pickled.")

@@ -42,8 +42,8 @@ def common_config(drafter: TappedDrafter) -> Config:
     return config
 
 
-def from_config(kind: type[T], config: Config) -> T:
-    return TypeAdapter(kind).validate_python(config)
+def from_config(kind: type[T], stated: object) -> T:
+    return TypeAdapter(kind).validate_python(stated)
 
 
 def read_shape(config: Config, taps: Sequence[int], target: LanguageModel) -> Shape:

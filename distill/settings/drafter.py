@@ -9,7 +9,7 @@ from distill.settings.base import Count, Settings
 
 class DrafterSettings(Settings):
     family: str | None = None
-    """`eagle3`, `dflash`, `dspark`, `standalone`, or `mtp` for the target's own MTP layer. Default: that of `init`, or `eagle3`."""
+    """`eagle3`, `dflash`, `dspark`, `standalone` or `mtp` (the target's own). Default: that of `init`, or `eagle3`."""
     init: str | None = None
     """Start from this drafter, ours or published, or from a small language model with the target's tokenizer."""
     start: Literal["copying", "random"] = "copying"

@@ -11,28 +11,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.utils import cached_file
 
 from distill.errors import DistillError
 from distill.files import read_json
-from distill.target.loading import Target, loading
+from distill.target.pretrained import find_file
 
 WEIGHTS = "model.safetensors"
 FORMS = WEIGHTS, f"{WEIGHTS}.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"
 SCALE = "_scale_inv"  # after the name of an FP8 weight: what each of its blocks is multiplied by
-
-
-def checkpoint_of(target: Target) -> tuple[str, str | None]:
-    """The name and revision under which the target's tensors lie."""
-    return target.model.config.name_or_path or target.name, target.revision
-
-
-def find_file(name: str, file: str, revision: str | None = None) -> Path | None:
-    with loading(name) as source:
-        if Path(source).is_dir():
-            return Path(source, file) if Path(source, file).is_file() else None
-        path = cached_file(source, file, revision=revision, _raise_exceptions_for_missing_entries=False)
-    return Path(path) if path else None
 
 
 def weight_files(name: str, pattern: str = "", revision: str | None = None) -> list[Path]:
