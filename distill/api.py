@@ -70,9 +70,8 @@ class Speculator:
     def evaluate(self, prompts: str | Path = "suite", seed: int = 0, **settings: Any) -> dict[str, Any]:
         """The contents of `report.json`. `settings` are the keys of a recipe's `eval` section."""
         checked = validate(EvalSettings, {"prompts": str(prompts), **settings})
-        return build_report(
-            self.name, self.decoder, self.target, checked, validate(RequestSettings, {"seed": seed}).seed
-        )
+        seed = validate(RequestSettings, {"seed": seed}).seed
+        return build_report(self.name, self.decoder, self.target, checked, seed, tuned_as=self.untold)
 
     def _run(self, prompts: Sequence[str | Messages], limit: int, seed: int) -> Iterator[tuple[Reply, float]]:
         request = validate(RequestSettings, {"max_new_tokens": limit, "seed": seed})
@@ -101,7 +100,7 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     """
     name, given = str(drafter), {key: value for key, value in settings.items() if value is not None}
     stored = None if name in FREE_DRAFTERS else Stored(name)
-    notes, known = (stored.notes, getattr(stored, "target", stored.notes.get("target"))) if stored else ({}, None)
+    notes, known = (stored.notes, stored.target) if stored else ({}, None)
     if target is None and not known:
         raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
     asked, where = (

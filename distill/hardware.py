@@ -31,4 +31,7 @@ def memory(on: torch.device) -> int:
 def describe(on: torch.device) -> str:
     if on.type == "cuda":
         return torch.cuda.get_device_name(on)
-    return f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
+    threads = torch.get_num_threads()
+    return (
+        f"{platform.machine()} CPU ({torch.backends.cpu.get_cpu_capability()}), {threads} thread{'s' * (threads > 1)}"
+    )

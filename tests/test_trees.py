@@ -43,7 +43,7 @@ def test_a_tree_holds_the_likeliest_prefixes_of_all(family, monkeypatch):
     for tokens in product(range(4), repeat=3):  # every prefix, scored as a chain
         logits = [chain.first(ROW, 3), *(chain.next(ROW, Level(d, torch.tensor([[tokens[d]]]))) for d in range(2))]
         q = Sampler(2.0).probs(torch.cat(logits, 1))[0, range(3), tokens].cumprod(0)
-        reach |= {tokens[: d + 1]: float(q[d]) for d in range(3)}
+        reach |= {tokens[: d + 1]: float(q[d]) * tree.DISCOUNT**d for d in range(3)}
     session = TreeSession(drafter.session(1, 40), None, DecodingSettings(tree_nodes=9), 2.0)
     found = branches(observed(session, target, drafter.taps, text).propose(ROW, 3, None, tiny.chance()))
     assert found == sorted(reach, key=reach.get, reverse=True)[:9]
@@ -69,7 +69,9 @@ def test_trees_in_ragged_batches_equal_plain_uncached_decoding(architecture):
         with pytest.raises(DistillError, match="chains but not trees"):
             Decoder(target, GREEDY, set(), Ngram(), settings)
         return
-    decoder = Decoder(target, GREEDY, set(), near_copy(architecture, target, 0.02), settings, 3)
+    decoder = Decoder(
+        target, GREEDY, set(), near_copy(architecture, target, 0.2 if architecture == "gemma3" else 0.02), settings, 3
+    )
     replies = decoder.generate(prompts, 16, tiny.chance())
     assert [reply.tokens for reply in replies] == [tiny.plain_greedy(uncached, prompt, 16) for prompt in prompts]
     assert any(ranks != list(range(1, len(ranks) + 1)) for reply in replies for ranks in reply.ranks)

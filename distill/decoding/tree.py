@@ -15,15 +15,15 @@ from distill.settings import DecodingSettings
 from distill.target.static import peek
 
 CHILDREN = 8  # most that a node has
-COLDEST = 0.6  # a drafter's guess at the target's argmax is far from certain, so reach never uses a lower temperature
-WORTH_GROWING = 0.6  # a level is grown if a child with this share of its parent's reach would enter the tree
+DISCOUNT = 0.9  # a drafter is too sure of itself. It also keeps a child's reach below its parent's
+WORTH_GROWING = 0.4  # a level is grown if a child with this share of its parent's reach would enter the tree
 LONGEST_MATCH = 8
-EVEN_MATCH = 10  # a match of this many tokens is trusted as much as the drafter
+EVEN_MATCH = 6  # a match of this many tokens is trusted as much as the drafter
 
 
 def level_width(nodes: int) -> int:
     """How many nodes of a level get children. Most nodes of a good tree are leaves."""
-    return min(CHILDREN, (nodes + 4) // 4)
+    return min(CHILDREN, (nodes + 3) // 4)
 
 
 class TreeSession(Session):
@@ -32,7 +32,7 @@ class TreeSession(Session):
     ) -> None:
         self.drafter, self.history, self.nodes = drafter, history, settings.tree_nodes
         self.least = max(settings.confidence, 1e-6)
-        self.sampler = Sampler(max(temperature, COLDEST))
+        self.sampler = Sampler(max(temperature, 1.0))  # a colder target does not make the drafter any surer
         self.parts = [drafter, history] if history else [drafter]
 
     def observe(self, rows: slice, tokens: Tensor, taps: Tensor, counts: Tensor) -> None:
@@ -58,11 +58,10 @@ class TreeSession(Session):
             picked = self.drafter.ids(picked)
             if lookup:
                 q, picked = lookup.merge(q, picked)
-            # Strictly below its parent's, so that the likeliest candidates form a tree with parents first.
-            new, known = (growing[..., None] * q * 0.9999).flatten(1), tokens.shape[1]
+            new, known = (growing[..., None] * q * DISCOUNT).flatten(1), tokens.shape[1]
             tokens, reach = torch.cat([tokens, picked.flatten(1)], 1), torch.cat([reach, new], 1)
             parents = torch.cat([parents, level[..., None].expand_as(q).flatten(1)], 1)
-            best, chosen = reach.topk(min(self.nodes + 1, reach.shape[1]))
+            best, chosen = reach.topk(min(self.nodes + 1, reach.shape[1]))  # a tree, with parents first
             growing, place = new.topk(width)
             bar = best[:, -1:].clamp(min=self.least) if best.shape[1] > self.nodes else self.least
             growing = growing * (growing[:, :1] * WORTH_GROWING >= bar)

@@ -93,7 +93,8 @@ class StepSession(Session):
 
     def propose(self, rows: slice, depth: int, sampler: Sampler | None, chance: Chance) -> Draft:
         tokens: list[Tensor] = []
-        drawn_from, reach = [], []
+        drawn_from: list[Tensor] = []
+        reach: list[Tensor] = []
         for index in range(depth):
             logits = self.next(rows, Level(index - 1, tokens[-1])) if index else self.first(rows, depth)
             if sampler:
