@@ -29,13 +29,13 @@ FIRST_RELEASE = """accepted_length accepted_length_ci acceptance_by_depth accept
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("run"), tiny.target()
-    rows = [{"prompt": HOSTILE[i % 2][: 99 - 20 * i], "category": CATEGORIES[i % 3]} for i in range(4)]
+    rows = [{"prompt": HOSTILE[i % 2][: 99 - 22 * i], "category": CATEGORIES[i % 3]} for i in range(4)]
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
     (folder / "recipe.yaml").write_text(f"output: {HOSTILE[1]}\n")
     steps = [{"step": step, "loss": 1 / step, "accepted_length": 1 + step / 9} for step in (1, 2, 3)]
     (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
     drafter = tiny.drafter("standalone", target, noise=0.03).freeze(torch.float32)
-    settings = EvalSettings(prompts=str(folder / "prompts.jsonl"), max_new_tokens=40, batch_size=2)
+    settings = EvalSettings(prompts=str(folder / "prompts.jsonl"), max_new_tokens=16, batch_size=2)
     report = build_report(HOSTILE[1], Decoder(target, Sampler(0), set(), drafter), target, settings, 0)
     report["samples"][0]["pieces"] += [[kind, HOSTILE[0]] for kind in ("accepted", "rejected", "target")]
     server = {"engine": "llama.cpp", "tokens_per_second": 12.5, "notes": [HOSTILE[0]]}
@@ -94,7 +94,7 @@ def test_the_page_shows_the_report_verdict_first(browser, folder, width, scheme)
     card = brightness(".card", "backgroundColor")
     assert (card > 128) == (scheme == "light") and abs(brightness("svg text", "fill") - card) > 120
     assert page.locator(".reply .rejected:visible").count()
-    page.get_by_label("Show rejected drafts").uncheck()
+    page.get_by_label("Show rejected tokens").uncheck()
     assert not page.locator(".reply .rejected:visible").count()
 
 

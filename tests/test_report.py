@@ -10,7 +10,10 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import torch
+from test_endpoint import URL, stand_in  # noqa: F401
+from typer.testing import CliRunner
 
+from distill.cli import app
 from distill.corpus.reader import Prompt
 from distill.decoding import round as rounds
 from distill.decoding import tuning
@@ -24,6 +27,7 @@ from distill.evaluation.page import render
 from distill.evaluation.report import build_report
 from distill.evaluation.samples import samples
 from distill.evaluation.sizes import sizes
+from distill.evaluation.tables import read_report
 from distill.evaluation.verdict import verdict
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings, EvalSettings
@@ -195,6 +199,25 @@ def test_noise_that_hits_both_sides_cancels_and_other_noise_widens_the_interval(
     assert timing.speed(counted, 1.25 * load, load)["speedup_ci"] == pytest.approx([1.6, 1.6])
     low, high = timing.speed(counted, 1.25 * load[::-1], load)["speedup_ci"]
     assert low < 1.55 and high > 1.65
+
+
+def test_eval_takes_the_flags_and_shows_a_server_even_if_it_fails(tmp_path, target_folder, stand_in):  # noqa: F811
+    server, runner = stand_in("vllm"), CliRunner()
+    command = f"eval --drafter ngram --target {target_folder} --prompts {suite(tmp_path, 2).prompts} --endpoint {URL}"
+    command += " --max-new-tokens 3 --min-p 0.1 --repetition-penalty 1.2 --no-lookup --dtype float32 --quantize int8"
+    done = runner.invoke(app, [*command.split(), "--out", str(tmp_path / "a")], catch_exceptions=False)
+    report = read_report(tmp_path / "a")
+    assert (report["sampling"]["min_p"], report["sampling"]["repetition_penalty"]) == (0.1, 1.2)
+    assert report["lookup"] is False and "int8" in report["verdict"]["text"]
+    assert report["endpoint"]["accepted_length"] == 2.2 and server.requests[-1]["min_p"] == 0.1
+    for shown in (done.stdout, (tmp_path / "a/report.html").read_text(encoding="utf-8")):
+        assert "vllm server" in shown and "2.20" in shown and "expanded" in shown
+
+    server.others = 5
+    failed = runner.invoke(app, [*command.split(), "--out", str(tmp_path / "b")])
+    assert "other requests" in str(failed.exception) and "endpoint" not in read_report(tmp_path / "b")
+    refused = runner.invoke(app, [*command.split(), "--out", str(tmp_path / "a/report.json/below")])
+    assert "report.json is a file" in str(refused.exception)
 
 
 @pytest.mark.slow

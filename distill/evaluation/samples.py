@@ -44,7 +44,7 @@ def _pieces(target: Target, reply: Reply) -> Iterator[tuple[str, str]]:
         end += accepted
         yield "accepted", (text := following([]))
         said += text
-        yield "rejected", following(turned_down)
+        yield "rejected", following(turned_down[:1])  # the rest of the draft only falls with it
         end += 1
         yield "target", (text := following([]))
         said += text

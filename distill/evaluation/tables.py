@@ -53,8 +53,8 @@ def sheets(report: Figures) -> dict[str, Sheet]:
 def _overview(report: Figures, sides: dict[str, Figures]) -> Sheet:
     notes = []
     if tuned := report.get("tuned"):
-        notes += [f"Tuning, as in `distill complete`, picked {tuned['shape']}."]
-        if "accepted_length" in tuned:
+        notes += [f"Tuning for this machine picked {tuned['shape']}."]
+        if "accepted_length" in tuned and tuned["shape"] != report["shape"]:
             sides = sides | {"Tuned" + f" ({tuned['prompts']} prompts)" * (tuned["prompts"] < report["prompts"]): tuned}
     if server := report.get("endpoint"):
         sides = sides | {f"{server['engine']} server": server}
@@ -73,8 +73,8 @@ def _batches(cost: Figures) -> Sheet:
     rows = [
         [
             str(row["batch"]),
-            f"{row['batch'] / row['plain_step_seconds']:,.0f}",
-            f"{row['batch'] / row['plain_step_seconds'] * row['speedup']:,.0f}",
+            f"{row['batch'] / row['plain_step_seconds']:,.1f}",
+            f"{row['batch'] / row['plain_step_seconds'] * row['speedup']:,.1f}",
             _speedup(row),
             f"{row['break_even_accepted_length']:.2f}",
         ]
