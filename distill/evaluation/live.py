@@ -12,7 +12,6 @@ from distill.corpus.reader import Prompt
 from distill.decoding.loop import Decoder, Reply
 from distill.errors import DistillError
 from distill.evaluation.counters import Counters, summarise
-from distill.evaluation.suites import load_suite as load_suite
 from distill.files import digest
 from distill.sampling import Chance
 from distill.target.loading import Target
