@@ -18,7 +18,7 @@ from distill.files import digest
 from distill.formats.checkpoint import Stored
 from distill.recipe import validate
 from distill.sampling import Chance
-from distill.settings import DecodingSettings, EvalSettings, RequestSettings, SamplingSettings, TargetSettings
+from distill.settings import DecodingSettings, EvalSettings, RequestSettings, SamplingSettings, Settings, TargetSettings
 from distill.target.chat import Messages
 from distill.target.loading import Target, load_target
 
@@ -100,32 +100,23 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     """
     name, given = str(drafter), {key: value for key, value in settings.items() if value is not None}
     stored = None if name in FREE_DRAFTERS else Stored(name)
-    notes, known = (stored.notes, stored.target) if stored else ({}, None)
-    if target is None and not known:
-        raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
-    asked, where = (
-        {key: given.pop(key) for key in kind.model_fields if key in given}
-        for kind in (DecodingSettings, TargetSettings)
-    )
+    notes = stored.notes if stored else {}
+    asked, where = (_take(given, section) for section in (DecodingSettings, TargetSettings))
     sampling = validate(SamplingSettings, notes.get("sampling", {}) | given)
-    shape = notes.get("decoding", {}) | ({"tree_nodes": 0} if asked.get("drafts") else {}) | asked
-    decoding = validate(DecodingSettings, shape)
-    remembered = {key: value for key, value in (known or {}).items() if key != "trust_remote_code"}
-    if target is not None:  # another checkpoint, shown the same prompts
-        remembered = {key: remembered[key] for key in ("system", "template_args") if key in remembered} | {
-            "model": str(target)
-        }
-    model = load_target(validate(TargetSettings, remembered | where | {"dtype": dtype}))
-    if (
-        target is None
-        and not where
-        and notes
-        and not model.settings.quantize
-        and notes["target_traits"]["weights"] != model.fingerprint
-    ):
+    chain = {"tree_nodes": 0} if "drafts" in asked else {}
+    decoding = validate(DecodingSettings, notes.get("decoding", {}) | chain | asked)
+
+    known = (stored.target if stored else None) or {}
+    if target is not None:  # another checkpoint, which is shown the same prompts
+        known = {key: known[key] for key in ("system", "template_args") if key in known} | {"model": str(target)}
+    elif not known:
+        raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
+    model = load_target(validate(TargetSettings, known | where | {"dtype": dtype}))
+    as_trained = notes and target is None and not (model.settings.quantize or "adapter" in where)
+    if as_trained and notes["target_traits"]["weights"] != model.fingerprint:
         say(f"The weights of {model.name} have changed since this drafter was trained.")
-    proposer = stored.load(model) if stored else FREE_DRAFTERS[name]
-    identity = name
+
+    proposer, identity = stored.load(model) if stored else FREE_DRAFTERS[name], name
     if isinstance(proposer, Drafter):
         identity = f"{digest(len(proposer.head), [float(x.float().sum()) for x in proposer.learned().values()]):x}"
         proposer.freeze(model.dtype)
@@ -135,3 +126,7 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     decoder = Decoder(model, model.sampler(sampling), model.stop_tokens, proposer, decoding, EvalSettings().batch_size)
     told = asked.keys() - {"lookup"} or decoding.tree_nodes or decoding.confidence
     return Speculator(name, model, decoder, None if told else identity)
+
+
+def _take(given: dict[str, Any], section: type[Settings]) -> dict[str, Any]:
+    return {key: given.pop(key) for key in section.model_fields if key in given}

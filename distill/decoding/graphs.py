@@ -65,7 +65,12 @@ class Graphs:
         with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
             outcome = eager()
         self.pool = graph.pool()
-        return lambda: graph.replay() or outcome
+
+        def replay() -> Outcome:
+            graph.replay()
+            return outcome
+
+        return replay
 
 
 class HostWatch(TorchDispatchMode):

@@ -171,7 +171,8 @@ def _drafts(outcome: Outcome) -> list[tuple[list[int], list[int]]]:
     for tokens, real, above, path, count in zip(
         draft.tokens.tolist(), draft.counts.tolist(), parents, paths, outcome.counts.tolist(), strict=True
     ):
-        node, rejected = path[count - 1], []
+        node = path[count - 1]
+        rejected: list[int] = []
         for index in range(node, real):
             if above[index] == node:
                 node, rejected = index + 1, [*rejected, tokens[index]]

@@ -25,8 +25,10 @@ def folded_sdpa(
     special = any(isinstance(value, Tensor) or value for value in map(options.get, SPECIAL))
     if mask is None or mask.shape[1:3] != (1, count) or group == 1 or count > MOST_FOLDED or special:
         return sdpa_attention_forward(module, q, k, v, mask, **options)
+    if group not in (repeated := vars(mask).setdefault("repeated", {})):  # once for all the layers
+        repeated[group] = mask.repeat(1, 1, group, 1)
     folded = q.reshape(batch, -1, group * count, d)
-    out = scaled_dot_product_attention(folded, k, v, mask.repeat(1, 1, group, 1), scale=options.get("scaling"))
+    out = scaled_dot_product_attention(folded, k, v, repeated[group], scale=options.get("scaling"))
     return out.reshape(batch, heads, count, -1).transpose(1, 2).contiguous(), None
 
 

@@ -29,7 +29,7 @@ def resolved(settings: TargetSettings) -> TargetSettings:
     if not adapter and not find_file(name, "config.json", revision):  # noqa: SIM102
         if path := find_file(name, "adapter_config.json", revision):
             stated, adapter = read_json(path), str(path.parent) if revision else name
-            name, revision = stated.get("base_model_name_or_path"), stated.get("revision")
+            name, revision = stated.get("base_model_name_or_path") or "", stated.get("revision")
             if not name:
                 raise DistillError(f"{path} names no base model. Give `target.model` and `target.adapter`.")
     return settings.model_copy(

@@ -35,7 +35,7 @@ def quantization_config(name: str, dtype: torch.dtype) -> Any:
             return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
         from torchao import quantization as ao
     if name == "int4":
-        return TorchAoConfig(ao.IntxWeightOnlyConfig(weight_dtype=torch.int4, granularity=ao.PerGroup(32)))
+        return TorchAoConfig(ao.IntxWeightOnlyConfig(weight_dtype=vars(torch)["int4"], granularity=ao.PerGroup(32)))
     return TorchAoConfig({"int8": ao.Int8WeightOnlyConfig, "fp8": ao.Float8WeightOnlyConfig}[name]())
 
 
@@ -80,7 +80,7 @@ def expand_weights(model: Any, settings: TargetSettings, dtype: torch.dtype) -> 
             )
         else:
             rounded = isinstance(layer, nn.Linear) and not is_plain(layer.weight)
-            expand = on_cpu and rounded and (settings.quantize or hasattr(layer.weight, "quant_state"))
+            expand = on_cpu and rounded and bool(settings.quantize or hasattr(layer.weight, "quant_state"))
         if expand and not hasattr(layer, "_hf_hook"):
             plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
             plain.weight, plain.bias = nn.Parameter(expanded(layer.weight).to(dtype)), layer.bias
