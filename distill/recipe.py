@@ -1,5 +1,6 @@
 """The one strict schema, read from YAML and `key=value` overrides. Nothing here imports torch."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar, get_args, get_origin
@@ -17,6 +18,8 @@ M = TypeVar("M", bound=BaseModel)
 BUDGETS = {"train": ("steps", "epochs", "minutes"), "data": ("tokens", "minutes")}
 SIZE_LIMIT = 1 << 16  # bytes
 NULLS = ("", "~", "null", "Null", "NULL")
+TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BY_ENTRY = ("target.template_args", "data.columns")  # an override may set one entry of these
 
 
 class Recipe(s.Settings):
@@ -61,6 +64,12 @@ class Recipe(s.Settings):
         return self
 
 
+def from_options(schema: type[M], name: str, values: dict[str, str | None]) -> M:
+    """One section's settings from a command's options, which are read as the overrides of a recipe are."""
+    given = (_override(f"{name}.{key}={value}") for key, value in values.items() if value is not None)
+    return validate(schema, {key.partition(".")[2]: value for key, value in given})
+
+
 def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     """`name` is a file, or a bundled recipe's name."""
     path = _find(str(name))
@@ -76,13 +85,16 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
             values[section] = {key: value for key, value in values[section].items() if key not in budgets}
     for key, value in changes.items():
         section, dot, field = key.partition(".")
-        known = values.get(section)
-        values[section] = (known if isinstance(known, dict) else {}) | {field: value} if dot else value
+        known = _mapping(values.get(section))
+        if (outer := key.rpartition(".")[0]) in BY_ENTRY:
+            field, entry = field.split(".")
+            value = _mapping(known.get(field)) | {entry: _scalar(value) if outer == BY_ENTRY[0] else value}
+        values[section] = known | {field: value} if dot else value
     values = {key: _present(value) if isinstance(value, dict) else value for key, value in _present(values).items()}
     for key, info in fields(Recipe).items():  # the letter case of a choice means nothing
         section, _, field = key.partition(".")
-        known = values.get(section)
-        if isinstance(known, dict) and field in known and (_words(info.annotation) or key == "drafter.family"):
+        known = _mapping(values.get(section))
+        if field in known and (_words(info.annotation) or key == "drafter.family"):
             given = known[field]
             known[field] = [_lower(item) for item in given] if isinstance(given, list) else _lower(given)
     return validate(Recipe, {"output": f"runs/{path.stem}", "target": {}} | values)
@@ -149,7 +161,23 @@ def _override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
         raise DistillError(f"An override looks like train.steps=100, not '{text}'.")
-    return key, _yaml(value, f"The override of {key}") if value.startswith(("[", "{")) else value
+    if key == BY_ENTRY[0] and value.startswith("{"):
+        return key, _yaml(f"template_args: {value}", f"The override of {key}")["template_args"]
+    is_text = key in (known := fields(Recipe)) and known[key].annotation in (str, str | None)
+    return key, _yaml(value, f"The override of {key}") if value.startswith(("[", "{")) and not is_text else value
+
+
+def _mapping(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _scalar(value: Any) -> Any:
+    """What an unquoted word means to a chat template, which has no schema: `false` as text would be true."""
+    if not isinstance(value, str):
+        return value
+    if re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d+)?", value):
+        return float(value) if "." in value else int(value)
+    return None if value in NULLS else TRUTHS.get(value.lower(), value)
 
 
 def _lower(value: Any) -> Any:
@@ -158,7 +186,7 @@ def _lower(value: Any) -> Any:
 
 def _present(values: dict[str, Any]) -> dict[str, Any]:
     """A key set to null takes its default."""
-    return {key: value for key, value in values.items() if value not in NULLS}
+    return {key: value for key, value in values.items() if value not in (None, *NULLS)}
 
 
 class _Loader(yaml.BaseLoader):
@@ -169,7 +197,19 @@ class _Loader(yaml.BaseLoader):
         if len(mapping) < len(node.value):
             keys = [key.value for key, _ in node.value]
             raise yaml.YAMLError(f"the key '{max(keys, key=keys.count)}' is given twice")
-        return mapping
+        return mapping | {
+            key.value: self._typed(value, set()) for key, value in node.value if key.value == "template_args"
+        }
+
+    def _typed(self, node: Any, seen: set[Any]) -> Any:
+        if node in seen:
+            raise yaml.YAMLError("`template_args` takes no aliases")
+        seen.add(node)
+        if isinstance(node, yaml.MappingNode):
+            return {key.value: self._typed(value, seen) for key, value in node.value}
+        if isinstance(node, yaml.SequenceNode):
+            return [self._typed(item, seen) for item in node.value]
+        return node.value if node.style else _scalar(node.value)
 
 
 def _yaml(text: str | bytes, what: str) -> Any:

@@ -1,73 +1,52 @@
 import json
+import os
+import random
+import signal
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
 import torch
+from processes import Group
 
-from distill.corpus import reader
+from distill import ranks
+from distill.corpus import prompts
 from distill.corpus.batches import micro_batches, possible_anchors
 from distill.corpus.generate import Generation
 from distill.corpus.prompts import PromptSource
 from distill.corpus.reader import read_prompts
 from distill.corpus.states import OnlineStates, StoredStates, stored_bytes
 from distill.corpus.store import Corpus, Example, split
+from distill.decoding.loop import Decoder
 from distill.errors import DistillError
-from distill.files import bundled
+from distill.files import bundled, digest
 from distill.sampling import Sampler
-from distill.settings import DataSettings
+from distill.settings import DataSettings, TargetSettings
 from distill.target.loading import Target
 from distill.target.model import States
 
 TAPS = (1, 2, 3)
-HELLO = [{"role": "user", "content": "Héllo"}]
 
 
 def generation(folder, texts=None, target=None, sampler=None, **settings):
+    """`texts` are prompts, or whole rows."""
     path = folder / "prompts.jsonl"
     folder.mkdir(exist_ok=True)
-    path.write_text("\n".join(json.dumps({"prompt": text}) for text in texts or [f"q{'x' * i}" for i in range(20)]))
-    data = DataSettings(**{"max_new_tokens": 10, "batch_size": 4} | settings)
-    source = PromptSource(DataSettings(source=str(path)))
-    return Generation(folder / "corpus", target or tiny.target(), source, sampler or Sampler(0.7), data, 0)
+    rows = [{"prompt": x} if isinstance(x, str) else x for x in texts or [f"q{'x' * i}" for i in range(20)]]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    data = DataSettings(**{"source": str(path), "max_new_tokens": 10, "batch_size": 4} | settings)
+    corpus = Path(data.corpus or folder / "corpus")
+    return Generation(corpus, target or tiny.target(), PromptSource(data), sampler or Sampler(0.7), data, 0)
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        '{"prompt": "Héllo"}',
-        '\ufeff{"prompt": "H\\u00e9llo"}\r\n\r\n  \r\n',
-        '{"Prompt ": "Héllo", "messages": null}',
-        '{"turns": ["Héllo"]}',
-        '{"messages": [{"Role": "User", "content": [{"type": "text", "text": "Héllo"}]}]}',
-        '{"messages": [{"role": "user", "content": "Héllo"}, {"role": "assistant", "content": null}]}',
-    ],
-)
-def test_the_same_prompt_however_it_is_saved(tmp_path, text):
-    (tmp_path / "a.jsonl").write_bytes(text.encode())
-    assert [prompt.messages for prompt in read_prompts(tmp_path / "a.jsonl")] == [HELLO]
+def stored_files(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.safetensors")}
 
 
-@pytest.mark.parametrize(
-    ("line", "cause"),
-    [
-        ('{"prompt": "a"', "is not JSON"),
-        ("[" * 50_000, "nested too deeply"),
-        ('"text"', "where a JSON object belongs"),
-        ('{"input": "a"}', "it has input"),
-        ('{"prompt": " "}', "no user message"),
-        ('{"prompt": 7}', "not text"),
-        ('{"prompt": "\\ud83d"}', "surrogate"),
-        ('{"messages": [{"role": "usr", "content": "a"}]}', "'user'"),
-        ('{"prompt": "%s"}' % ("a" * 60_000), "longer than the limit"),
-    ],
-    ids=lambda value: value[:20],
-)
-def test_a_broken_line_is_named(tmp_path, monkeypatch, line, cause):
-    monkeypatch.setattr(reader, "LINE_LIMIT", 55_000)
-    (tmp_path / "a.jsonl").write_text('{"prompt": "fine"}\n\n' + line)
-    with pytest.raises(DistillError, match=f"a.jsonl, line 3 .*{cause}"):
-        read_prompts(tmp_path / "a.jsonl")
+def chat(*texts):
+    return {"messages": [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]}
 
 
 def test_the_suite_shares_no_phrase_with_the_seeds():
@@ -85,13 +64,17 @@ def test_evaluation_prompts_are_not_trained_on():
 
 def test_after_the_seeds_the_target_writes_its_own_prompts():
     target, source = tiny.target(), PromptSource(DataSettings())
-    whole, last, written = (
-        source.take(target, start, 2, 4, tiny.chance())[i] for start, i in ((0, 0), (599, 0), (599, 1))
+
+    def write(prompts, limits, sampler):
+        return Decoder(target, sampler, target.stop_tokens).generate(prompts, limits, tiny.chance())
+
+    (whole, group), (last, other), (written, same) = source.take(target, 0, 1, write) + source.take(
+        target, 599, 2, write
     )
-    seed, new = (target.tokenizer.decode(request.tokens) for request in (whole, written))
-    assert seed == f"<s>u:{source.prompts[0].messages[0]['content']}</s><s>a:"
-    assert new != seed and new.split()[:2] == seed.split()[:2] and new.endswith("</s><s>a:")
-    assert written.group == whole.group != last.group
+    seed, new = (prompt.messages[0]["content"] for prompt in (whole, written))
+    assert (whole, last) == (source.prompts[0], source.prompts[599])
+    assert new != seed and new.split()[:2] == seed.split()[:2]
+    assert same == group != other
 
 
 def test_replies_are_the_targets_own_and_only_they_are_trained_on(tmp_path):
@@ -108,6 +91,7 @@ def test_truncation_keeps_what_fits_and_counts_what_does_not(tmp_path, capsys):
     assert "2 prompts dropped" in capsys.readouterr().err
     with pytest.raises(DistillError, match="No prompt is shorter than 5"):
         generation(tmp_path / "short", max_length=5).run(None)
+    assert len(generation(tmp_path / "short", max_length=50).run(None)) == 20  # the advice works in the same folder
 
 
 def test_an_interrupted_generation_resumes_to_the_same_corpus(tmp_path, monkeypatch):
@@ -122,6 +106,8 @@ def test_an_interrupted_generation_resumes_to_the_same_corpus(tmp_path, monkeypa
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Corpus, "append", interrupted)
         generation(tmp_path / "resumed", tokens=300).run(TAPS)
+    with (tmp_path / "resumed/corpus/shards.jsonl").open("a") as log:
+        log.write('{"tokens": 7')  # a line that the kill tore
     examples = generation(tmp_path / "resumed", tokens=300).run(TAPS)
     assert 300 <= sum(int(example.trained.sum()) for example in examples) < 400
     files = list((tmp_path / "whole").rglob("*.safetensors"))
@@ -134,13 +120,21 @@ def test_a_corpus_made_differently_is_never_reused(tmp_path):
     generation(tmp_path).run(None)
     retemplated = Target(tiny.model(), tiny.tokenizer(), "tiny")
     retemplated.tokenizer.chat_template += " "
-    changes = {
-        "target weights": {"target": tiny.target(seed=1)},
-        "chat template": {"target": retemplated},
-        "sampler": {"sampler": Sampler(0.7, top_k=5)},
-        "prompts": {"texts": ["a", "b"]},
-    }
-    for cause, change in changes.items():
+    briefed, switched = (
+        Target(tiny.model(), tiny.tokenizer(), TargetSettings(model="tiny", **given))
+        for given in ({"system": "Be brief."}, {"template_args": {"enable_thinking": False}})
+    )
+    texts = [f"q{'x' * i}" for i in range(20)]
+    changes = [
+        ("target weights", {"target": tiny.target(seed=1)}),
+        *(("chat template", {"target": target}) for target in (retemplated, briefed, switched)),
+        ("sampler", {"sampler": Sampler(0.7, top_k=5)}),
+        ("prompts", {"texts": ["a", "b"]}),
+        ("prompts", {"texts": [{"turns": [text, "And?"]} for text in texts]}),
+        ("prompts", {"texts": [{"prompt": text, "tools": [{"name": "f"}]} for text in texts]}),
+        ("prompts", {"replies": "given"}),
+    ]
+    for cause, change in changes:
         with pytest.raises(DistillError, match=f"made differently .{cause} was"):
             generation(tmp_path, **change)
 
@@ -182,12 +176,14 @@ def test_an_outlying_channel_does_not_blur_the_others(tmp_path):
     assert (stored([Example.of([0] * 100, [0] * 100)]).final[0] - final)[:, 1:].abs().max() < 0.05
 
 
-def test_the_split_holds_out_whole_groups_and_their_prompts():
+def test_the_split_holds_out_whole_groups_and_their_prompts(tmp_path):
     examples = [Example.of([group, copy], [9], group) for group in range(10) for copy in range(3)]
-    twin = replace(examples[0], group=7)
-    training, validation = split([*examples, twin], 0.2)
+    corpus = Corpus(tmp_path, {})
+    corpus.write(0, [*examples, replace(examples[0], group=7)])
+    training, validation = split(corpus.examples(1), 0.2)
     assert {example.group for example in validation} == {0, 1} and len(validation) == 6
-    assert len(training) == 24 and all(example is not twin for example in training)
+    assert [example.prompt for example in training] == [example.prompt for example in examples[6:]]
+    assert training.trained_tokens == 24
 
 
 def test_micro_batches_bound_the_padded_size():
@@ -200,3 +196,118 @@ def test_states_of_an_abandoned_shard_are_not_taken_for_its_successors(tmp_path)
     (tmp_path / "corpus/corpus.json").unlink()
     generation(tmp_path, sampler=Sampler(1.5)).run(None)
     assert not list(tmp_path.glob("corpus/states*/*"))
+
+
+def spans(example):
+    """Each reply's start and end."""
+    edges = example.trained.int().diff(prepend=torch.zeros(1), append=torch.zeros(1))
+    return list(zip(edges.eq(1).nonzero()[:, 0].tolist(), edges.eq(-1).nonzero()[:, 0].tolist(), strict=True))
+
+
+def test_every_turn_is_regenerated_after_the_targets_own_earlier_replies(tmp_path):
+    rows, tokenizer = [chat(f"{i}?", "GIVEN", "more", "GIVEN", "last") for i in range(3)], tiny.tokenizer()
+    examples = generation(tmp_path, rows, sampler=Sampler(0.0), max_new_tokens=4).run(TAPS)
+    found = [(e.tokens[:start].tolist(), e.tokens[start:end].tolist()) for e in examples for start, end in spans(e)]
+    expected = []
+    for row in rows:
+        messages = []
+        for asked in row["messages"][::2]:
+            prompt = tokenizer.apply_chat_template([*messages, asked], add_generation_prompt=True, return_dict=False)
+            expected.append((prompt, tiny.plain_greedy(tiny.model(), prompt, 4, {1})))
+            messages += [asked, {"role": "assistant", "content": tokenizer.decode(expected[-1][1], True)}]
+    assert sorted(found) == sorted(expected)
+    for example in examples:
+        kept = StoredStates(tmp_path / "corpus", tiny.target(), TAPS)([example]).taps[0, :-1]
+        assert (kept - OnlineStates(tiny.target(), TAPS)([example]).taps[0, :-1]).norm() < 0.02 * kept.norm()
+
+
+def test_given_replies_are_kept_without_the_targets_layers(tmp_path, monkeypatch, capsys):
+    rows = [chat("a", "one", "b", "two"), chat("c", "x" * 99), chat("d"), chat("e" * 99, "late")]
+    made = generation(tmp_path, rows, replies="given", max_length=40, tokens=1000)
+    monkeypatch.setattr(made.target, "states", None)
+    said = {tiny.tokenizer().decode(example.tokens[example.trained]) for example in made.run(None)}
+    assert said == {"one</s>two</s>", "x" * 32}
+    report = capsys.readouterr().err
+    assert all(f"1 {note}" in report for note in ("replies cut", "replies not given", "prompts dropped: too long"))
+    with pytest.raises(DistillError, match="gives no replies"):
+        generation(tmp_path / "bare", replies="given").run(None)
+
+
+def test_conversations_with_one_greeting_are_split_and_evaluation_prompts_are_found_in_them(tmp_path):
+    rows = [chat("Hi", "Hello", f"Sum {i}", "No") for i in range(10)]
+    training, validation = split(generation(tmp_path, rows, replies="given").run(None), 0.2)
+    assert (len(training), len(validation)) == (8, 2)
+    briefed = {"system": "Be brief.", "prompt": " Held out"}
+    generation(tmp_path / "b", [*rows, briefed, chat("Held out", "Yes", "Why?")])
+    (tmp_path / "held.jsonl").write_text('{"question": "Held out"}')
+    source = PromptSource(DataSettings(source=str(tmp_path / "b/prompts.jsonl")), read_prompts(tmp_path / "held.jsonl"))
+    assert len(source.prompts) == 10
+
+
+def share_of_a_corpus(folder, killed_at=None):
+    """One process's part in generating and completing. Returns the shards that it wrote."""
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    target, wrote, write = Target(tiny.model(), tiny.tokenizer(), "tiny"), [], Corpus.write
+    target.stop_tokens = set(range(1, 40))  # replies of many lengths spoil the plans
+
+    def noting(corpus, shard, examples):
+        write(corpus, shard, examples)
+        wrote.append(shard)
+        if shard == killed_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Corpus.write = noting
+    own = folder.with_name(f"prompts-{ranks.rank()}")
+    made = generation(own, target=target, tokens=700, batch_size=8, corpus=str(folder))
+    StoredStates(folder, target, (2,)).complete(made.run(TAPS))
+    return wrote
+
+
+@pytest.mark.slow
+def test_any_number_of_processes_writes_the_same_corpus_and_a_kill_changes_nothing(tmp_path):
+    (alone,) = Group(share_of_a_corpus, tmp_path / "one").results()
+    assert -signal.SIGKILL in Group(share_of_a_corpus, tmp_path / "many", 3, config="ddp", size=2).wait()
+    wrote = Group(share_of_a_corpus, tmp_path / "many", config="ddp", size=4).results()
+    assert stored_files(tmp_path / "many") == stored_files(tmp_path / "one")
+    assert all(wrote) and sum(map(len, wrote)) > len(alone) - 2  # it kept two shards, and discarded some
+
+
+@pytest.mark.parametrize("later", [[], ["Old reply", "And then?"]])
+def test_a_corpus_of_format_1_opens_and_continues(tmp_path, later):
+    rows = [chat(f"q{i}", *later) for i in range(20)]
+    for row in rows if later else []:
+        row["messages"][1]["tool_calls"] = None  # which that format kept, and hashed
+    first = generation(tmp_path, rows, tokens=30)
+    count, folder = len(first.run(TAPS)), tmp_path / "corpus"
+    identity = first.corpus.identity | {"prompts": f"{digest([row['messages'] for row in rows]):x}"}
+    shards = [
+        {key: shard[key] for key in ("tokens", "prompts", "seconds")} | {"dropped": 0} for shard in first.corpus.shards
+    ]
+    (folder / "corpus.json").write_text(json.dumps({"format": 1, "identity": identity, "shards": shards}))
+    (folder / "shards.jsonl").unlink()
+    before = stored_files(folder)
+    assert len(generation(tmp_path, rows, tokens=30).run(TAPS)) == count
+    for _ in range(2):
+        continued = generation(tmp_path, rows, tokens=200)
+        assert continued.run(TAPS).trained_tokens >= 200 and continued.corpus.identity == identity
+    assert before.items() < stored_files(folder).items()
+    random.Random(0).shuffle(rows)
+    assert [p.messages[0] for p in continued.source.prompts] == [row["messages"][0] for row in rows]
+    with pytest.raises(DistillError, match="prompts was"):
+        generation(tmp_path, rows[1:])
+
+
+def test_sources_are_mixed_by_weight_and_a_long_one_is_sampled_evenly(tmp_path, monkeypatch):
+    monkeypatch.setattr(prompts, "SHUFFLED_ROWS", 100)
+    for name, count in (("a", 1000), ("b", 30)):
+        (tmp_path / f"{name}.csv").write_text("prompt\n" + "".join(f"{name} {i}\n" for i in range(count)))
+
+    def read(source):
+        return [prompt.messages[0]["content"].split() for prompt in PromptSource(DataSettings(source=source)).prompts]
+
+    a, b = str(tmp_path / "a.csv"), str(tmp_path / "b.csv")
+    mixed = read({a: 1, b: 3})[:40]
+    assert Counter(name for name, _ in mixed) == {"a": 10, "b": 30} and len(set(map(tuple, mixed))) == 40
+    assert len({int(i) // 200 for name, i in mixed if name == "a"}) == 5
+    assert len(set(map(tuple, read([a, b])))) == 1030

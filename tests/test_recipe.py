@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 from distill.errors import DistillError
 from distill.files import bundled
@@ -62,6 +63,8 @@ def test_an_override_of_one_budget_replaces_the_other():
         ("target=gpt2", "section.*target.model"),
         ("target.model=", "needs `target.model`"),
         ("train.steps", "looks like"),
+        ("data.replies=given", "needs a `data.source`"),
+        ("data.server=http://me:secret@localhost", "takes no key"),
         ("train.steps=3 train.epochs=1", "one training budget"),
         ("train.on_policy=0.5 loss.name=bv", "own text"),
     ],
@@ -105,3 +108,24 @@ def test_help_and_refusals_come_before_torch_is_imported(arguments, status):
 def test_the_manual_lists_the_keys_of_the_schema():
     reference = runpy.run_path(str(Path(__file__).parent.parent / "docs/reference.py"))
     assert reference["PAGE"].read_text(encoding="utf-8") == reference["page"](), "run python docs/reference.py"
+
+
+def test_template_arguments_are_typed_unless_they_are_quoted(tmp_path):
+    written = "{enable_thinking: false, think: No, budget: 64, id: 007, word: 'false', tags: [on, 0.5], none: null}"
+    meant = {"enable_thinking": False, "think": False, "budget": 64, "id": "007", "word": "false"}
+    meant |= {"tags": [True, 0.5], "none": None}
+    (tmp_path / "a.yaml").write_text(f"target:\n  model: m\n  template_args: {written}")
+    assert load_recipe(tmp_path / "a.yaml").target.template_args == meant
+    assert load_recipe("quickstart", [f"target.template_args={written}"]).target.template_args == meant
+    changed = load_recipe(tmp_path / "a.yaml", ["target.template_args.enable_thinking=True"])
+    assert changed.target.template_args == meant | {"enable_thinking": True}
+    (tmp_path / "b.yaml").write_text(yaml.safe_dump(changed.model_dump()))  # as a run writes it
+    assert load_recipe(tmp_path / "b.yaml") == changed
+
+
+def test_sources_columns_and_text_that_looks_like_yaml():
+    overrides = ["data.source={a.jsonl: 3, b/*.csv: 1}", "data.columns.prompt=Body", "target.system=[1] Be: brief"]
+    recipe = load_recipe("quickstart", overrides)
+    assert (recipe.data.source, recipe.data.columns) == ({"a.jsonl": 3, "b/*.csv": 1}, {"prompt": ["Body"]})
+    assert recipe.target.system == "[1] Be: brief"
+    assert load_recipe("quickstart", ["data.source=[a, b]"]).data.source == ["a", "b"]

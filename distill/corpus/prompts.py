@@ -1,73 +1,203 @@
-"""Which prompt comes next: a file's, or one that the target writes from the opening words of a seed."""
+"""Which prompt comes next: a source's, or one that the target writes from the opening words of a seed."""
 
+import hashlib
+import json
+import math
+import pickle
 import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+import sqlite3
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+from typing import Any
 
 from distill.console import say
-from distill.corpus.reader import Prompt, read_prompts
-from distill.decoding.loop import Decoder
+from distill.corpus.dialogue import Dialogue, summary
+from distill.corpus.reader import RAW, Prompt, stream
+from distill.corpus.rows import rows
+from distill.decoding.loop import Reply
 from distill.errors import DistillError
 from distill.files import bundled, digest
-from distill.sampling import Chance, Sampler
+from distill.sampling import Sampler
 from distill.settings import DataSettings
 from distill.target.loading import Target
 
+Writer = Callable[[list[list[int]], list[int], Sampler], Iterator[Reply]]  # prompts and limits → finished replies
 WRITER = Sampler(temperature=0.9, min_p=0.03)  # warmer than serving, for variety, but without the tail's nonsense
 WRITTEN_TOKENS = 48
+SHUFFLED_ROWS = 1 << 18  # more rows than this are visited in strides, which needs no table
+MIX_SLOTS = 1000  # weights are kept to one part in this many
 
 
-@dataclass(frozen=True)
-class Request:
-    tokens: list[int]
-    group: int  # the same for a prompt, its copies and all that grew from it: the unit that is held out
+class Shuffled(Sequence[Prompt]):
+    """Prompts in a temporary file, in a fixed order: the same for every seed, so any run can continue a corpus."""
+
+    def __init__(self, prompts: Iterable[Prompt]) -> None:
+        self.file = sqlite3.connect("")  # has no name, so not even a killed process leaves it behind
+        self.file.execute("CREATE TABLE prompts (value)")
+        try:
+            values = ((pickle.dumps(prompt),) for prompt in prompts)
+            self.size = size = max(0, self.file.executemany("INSERT INTO prompts VALUES (?)", values).rowcount)
+        except sqlite3.OperationalError as error:
+            raise DistillError(f"Cannot keep a temporary copy of `data.source` ({error}). Set TMPDIR.") from None
+        self.order = array("I", range(size if size <= SHUFFLED_ROWS else 0))
+        random.Random(0).shuffle(self.order)
+        # A stride at the golden ratio spreads any number of first rows evenly over the source.
+        self.stride = next(step for step in count(int(size * (5**0.5 - 1) / 2)) if math.gcd(step, size) == 1)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, number: Any) -> Any:
+        number = range(self.size)[number]
+        row = self.order[number] if self.order else number * self.stride % self.size
+        return pickle.loads(self.file.execute("SELECT value FROM prompts WHERE rowid = ?", (row + 1,)).fetchone()[0])
+
+
+class Mixed(Sequence[Prompt]):
+    """As many prompts as the parts hold together, drawn in proportion to their weights. A short part repeats."""
+
+    def __init__(self, parts: list[Shuffled], weights: list[float]) -> None:
+        self.parts, self.shares = parts, [max(1, round(MIX_SLOTS * weight / sum(weights))) for weight in weights]
+        self.slots = sorted(((k + 0.5) / share, j, k) for j, share in enumerate(self.shares) for k in range(share))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def __getitem__(self, number: Any) -> Any:
+        return self.endless(range(len(self))[number])
+
+    def endless(self, number: int) -> Prompt:
+        rounds, slot = divmod(number, len(self.slots))
+        _, j, k = self.slots[slot]
+        return self.parts[j][(rounds * self.shares[j] + k) % len(self.parts[j])]
 
 
 class PromptSource:
-    """An endless, shuffled sequence. A file repeats; the seeds come once as they are, then only as openings."""
+    """An endless, shuffled sequence. A source repeats; the seeds come once as they are, then only as openings."""
 
     def __init__(self, data: DataSettings, evaluation: Sequence[Prompt] = ()) -> None:
-        """Prompts that are also in `evaluation` are left out, or the report would flatter the drafter."""
-        source = data.source
-        self.self_written = not source
-        given = read_prompts(Path(source).expanduser() if source else bundled("data") / "seed-prompts.jsonl")
-        banned = {digest(prompt.messages) for prompt in evaluation}
-        self.prompts = [prompt for prompt in given if digest(prompt.messages) not in banned]
-        if overlap := len(given) - len(self.prompts):
-            say(f"Left out {overlap:,} training prompts that are also evaluation prompts.")
-        if len({digest(prompt.messages) for prompt in self.prompts}) < 2:
-            raise DistillError("`data.source` needs two different prompts at least: one is held out for validation.")
-        self.identity = f"{digest([p.messages for p in self.prompts]):x}" if source or overlap else "seeds"
-        random.Random(0).shuffle(self.prompts)  # the same for every seed, so that any run can continue a corpus
+        """Reads all rows once, so that a broken one is met before any work."""
+        self.data, self.evaluation, self.self_written = data, evaluation, not data.source
+        self.longest, self.turns = "", 1  # the most text before a reply, and the most replies, in one conversation
+        self._hash, self._groups, self._notes = _ListHash(), set[int](), Counter[str]()
+        source = data.source or str(bundled("data") / "seed-prompts.jsonl")
+        weights = list(source.values()) if isinstance(source, dict) else [1.0]
+        parts = [[name] for name in source] if isinstance(source, dict) else [source]
+        self.prompts = Mixed([Shuffled(self._read([p] if isinstance(p, str) else p)) for p in parts], weights)
+        if self._notes:
+            say(f"Read {len(self.prompts):,} prompts.{summary(self._notes)}")
+        if len(self._groups) < 2 or not all(self.prompts.parts):
+            raise DistillError(
+                "`data.source` needs two different prompts at least, and one in each part, besides those of "
+                "`eval.prompts`: one is held out for validation."
+            )
+        if len(parts) > 1:
+            self._hash.add([self.prompts.shares, [len(part) for part in self.prompts.parts]])
+        self.identity = str(self._hash) if data.source or data.rows or self._notes else "seeds"
 
-    def take(self, target: Target, start: int, count: int, batch_size: int, chance: Chance) -> list[Request]:
-        """Requests number `start` to `start + count`."""
-        prompts = [self.prompts[number % len(self.prompts)] for number in range(start, start + count)]
-        groups = [digest(prompt.messages) for prompt in prompts]
+    def take(self, target: Target, start: int, count: int, write: Writer) -> list[tuple[Prompt, int]]:
+        """Prompts number `start` to `start + count`, each with its group."""
+        prompts = [self.prompts.endless(number) for number in range(start, start + count)]
+        groups = [_group(prompt) for prompt in prompts]
         whole = max(0, len(self.prompts) - start) if self.self_written else count
-        prompts[whole:] = _rewrite(target, prompts[whole:], random.Random(start), batch_size, chance)
-        return [Request(encode(target, prompt), group) for prompt, group in zip(prompts, groups, strict=True)]
+        prompts[whole:] = _rewrite(target, prompts[whole:], random.Random(start), write)
+        return list(zip(prompts, groups, strict=True))
+
+    def first_format_identity(self) -> str | None:
+        """What a corpus of format 1 calls this source: a hash of each row up to its last reply, as it was written."""
+
+        def plain(value: Any) -> dict[str, Any]:
+            return {key.strip().lower(): item for key, item in value.items()}
+
+        def text(content: Any) -> str:
+            return "".join(text(part["text"]) for part in content) if isinstance(content, list) else content or ""
+
+        hashed, banned = _ListHash(), {digest(prompt.messages) for prompt in self.evaluation}
+        if not isinstance(self.data.source, str) or self.data.columns or self.data.rows:
+            return None
+        try:
+            for row in (plain(row) for _, row in rows(self.data.source, ())):
+                given = row.get("messages") or row.get("prompt") or row["turns"][0]
+                listed = map(plain, given if isinstance(given, list) else [{"role": "user", "content": given}])
+                messages = [m | {"role": m["role"].strip().lower(), "content": text(m.get("content"))} for m in listed]
+                while messages[-1]["role"] == "assistant":
+                    messages.pop()
+                if digest(messages) not in banned:
+                    hashed.add(messages)
+        except (DistillError, LookupError, TypeError, AttributeError):  # a shape which that format never took
+            return None
+        return str(hashed)
+
+    def _read(self, names: list[str]) -> Iterator[Prompt]:
+        """Prompts that are also for evaluation are left out, or the report would flatter the drafter."""
+        data, banned = self.data, {_asked(prompt) for prompt in self.evaluation}
+        lengths = {len(asked) for asked in banned}
+        for prompt in (prompt for name in names for prompt in stream(name, data.columns, self._notes, data.rows)):
+            asked = _asked(prompt)
+            starts = (0, 1) if prompt.messages[0]["role"] == "system" else (0,)
+            if any(asked[start : start + length] in banned for start in starts for length in lengths):
+                self._notes["rows dropped: they are also evaluation prompts"] += 1
+                continue
+            rest = [*prompt.later_turns, *prompt.tools, *(prompt.ending if data.replies == "given" else [])]
+            self._hash.add([prompt.messages, rest] if rest else prompt.messages)
+            if len(self._groups) < 2:
+                self._groups.add(_group(prompt))
+            text = "".join([*asked, *prompt.later_turns, *map(str, prompt.tools)])
+            self.longest = max(self.longest, text[: 1 << 20], key=len)
+            self.turns = max(self.turns, sum(message["role"] == "assistant" for message in prompt.conversation))
+            yield prompt
+
+
+class _ListHash:
+    """`digest` of a list that is never held whole."""
+
+    def __init__(self) -> None:
+        self.state, self.separator = hashlib.sha256(b"[["), ""
+
+    def add(self, value: Any) -> None:
+        self.state.update((self.separator + json.dumps(value, sort_keys=True)).encode())
+        self.separator = ", "
+
+    def __str__(self) -> str:
+        closed = self.state.copy()
+        closed.update(b"]]")
+        return f"{int.from_bytes(closed.digest()[:8]) >> 1:x}"
+
+
+def _asked(prompt: Prompt) -> tuple[str, ...]:
+    return tuple(str(m.get("ids", m["content"])).strip() for m in prompt.messages if m["role"] != "assistant")
+
+
+def _group(prompt: Prompt) -> int:
+    """The same for a prompt, its copies and all that grew from it: the unit that is held out."""
+    return digest([message for message in prompt.messages if message["role"] != "assistant"])
 
 
 def encode(target: Target, prompt: Prompt) -> list[int]:
+    """The tokens before the reply that follows `prompt.messages`."""
+    if prompt.messages[0]["role"] == RAW:
+        if tokens := Dialogue(target.chat, prompt, target.position_limit, Counter(), set()).asking:
+            return tokens
+        raise DistillError(f"{prompt.place} is too long for the target.")
     try:
-        return target.chat.prompt(prompt.messages)
+        return target.chat.prompt(prompt.messages, prompt.tools)
     except DistillError as error:
         raise DistillError(f"{prompt.place}: {error}") from None
 
 
-def _rewrite(target: Target, seeds: list[Prompt], rng: random.Random, batch_size: int, chance: Chance) -> list[Prompt]:
+def _rewrite(target: Target, seeds: list[Prompt], rng: random.Random, write: Writer) -> list[Prompt]:
     """Cuts each seed after a few words and lets the target finish the user's message."""
     openings = []
     for seed in seeds:
         words = re.findall(r"\s*\S+", seed.messages[0]["content"])
         openings.append("".join(words[: rng.randint(3, max(3, min(24, len(words) // 2)))]))
     starts = [target.chat.open_turn(opening)[: target.position_limit - 1] for opening in openings]
-    replies = Decoder(target, WRITER, target.stop_tokens, batch_size=batch_size).generate(
-        starts, WRITTEN_TOKENS, chance
-    )
+    limits = [min(WRITTEN_TOKENS, target.position_limit - len(start)) for start in starts]
+    replies = sorted(write(starts, limits, WRITER), key=lambda reply: reply.index)
     written = []
     for seed, opening, reply in zip(seeds, openings, replies, strict=True):
         # Decoded together with the opening, because some tokenizers drop a leading space.

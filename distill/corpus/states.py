@@ -1,17 +1,18 @@
 """The two sources of hidden states: a target pass in each step, or int8 files beside the corpus."""
 
 from collections.abc import Callable, Sequence
-from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from distill.console import say
-from distill.corpus.store import Example
+from distill import ranks
+from distill.console import progress
+from distill.corpus.store import Example, Examples
 from distill.files import atomic
 from distill.target.model import LanguageModel, States
 
@@ -54,12 +55,20 @@ class StoredStates:
         with atomic(self._path(shard)) as scratch:
             save_file(tensors, scratch)
 
-    def complete(self, examples: Sequence[Example]) -> None:
-        """Computes the shards that generation did not leave: it had other taps or kept none, or they are cut short."""
-        for shard, members in groupby(examples, lambda example: example.shard):
-            if not self._is_whole(shard):
-                say(f"Computing the states of shard {shard + 1} of {examples[-1].shard + 1}.")
-                self.write(shard, [self.online([example])[0] for example in members])
+    def complete(self, examples: Examples) -> None:
+        """Computes the shards that generation did not leave: it had other taps or kept none, or they are cut short.
+
+        Every process calls this and takes a share.
+        """
+        shards = examples.index["shard"]
+        lacking = ranks.gather([shard for shard in np.unique(shards).tolist() if not self._is_whole(shard)])[0]
+        mine = lacking[ranks.rank() :: ranks.size()]
+        with progress("Computing states") as update:
+            for done, shard in enumerate(mine):
+                update(done / len(mine), f"{done:,} of {len(mine):,} shards")
+                first, end = shards.searchsorted([shard, shard + 1])
+                self.write(shard, [self.online([example])[0] for example in examples[first:end]])
+        ranks.gather(None)
 
     def __call__(self, examples: Sequence[Example]) -> States:
         parts: dict[str, list[Tensor]] = {part: [] for part in PARTS}
@@ -93,12 +102,6 @@ class StoredStates:
 
     def _path(self, shard: int) -> Path:
         return self.folder / f"{shard:05}.safetensors"
-
-
-def forget_states(corpus: Path, shard: int) -> None:
-    """Removes what an interrupted attempt at this shard left: those are the states of other tokens."""
-    for path in corpus.glob(f"states*/{shard:05}.safetensors"):
-        path.unlink()
 
 
 def stored_bytes(tokens: int, width: int, taps: int) -> int:

@@ -1,15 +1,28 @@
 """The corpus."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
+from distill.errors import DistillError
 from distill.settings.base import Count, Positive, Settings
 
 
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 class DataSettings(Settings):
-    source: str | None = None
-    """A JSONL file of prompts. Without one the target writes its own."""
+    source: str | list[str] | dict[str, Positive] | None = None
+    """A file, folder, glob or hub name; a list of them; or `{name: weight}`. Without one the target writes prompts."""
+    columns: dict[str, Annotated[list[str], BeforeValidator(_listed)]] = {}
+    """The source's names for what it holds, if they are unusual: `{prompt: body, completion: resolution}`."""
+    rows: Count | None = None
+    """Read only the first rows of each source."""
+    replies: Literal["regenerate", "given"] = "regenerate"
+    """The target writes every reply anew. `given` keeps the source's, for logs that the target wrote."""
+    server: str | None = None
+    """URL of a vLLM, SGLang or llama.cpp server that writes the replies. Its key comes from `DISTILL_API_KEY`."""
     tokens: Count | None = None
     """Reply tokens to generate. Default: one reply to each prompt of the source, or 1,000,000 tokens without one."""
     minutes: Positive | None = None
@@ -23,6 +36,14 @@ class DataSettings(Settings):
     states: Literal["auto", "online", "stored"] = "auto"
     """Hidden states from a target pass in each step, or kept on disk in int8. `auto` stores them on a CPU."""
     batch_size: Count | None = None
-    """Replies generated at once. Default: what the memory holds, at most 128 on a CPU."""
+    """Replies generated at once. Default: what the memory holds, at most 128 on a CPU; 64 from a server."""
     corpus: str | None = None
     """The corpus's folder, which several runs may share. Default: `corpus` in the output folder."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.replies == "given" and (self.server or not self.source):
+            raise DistillError("`data.replies: given` needs a `data.source`, and no `data.server`.")
+        if self.server and ("@" in self.server or "?" in self.server):
+            raise DistillError("`data.server` is written to disk, so it takes no key: set DISTILL_API_KEY.")
+        return self
