@@ -55,7 +55,9 @@ def absent(names, text, before=r"\b"):
 
 
 def keys(value):
-    return {name for key, inner in value.items() for name in {key} | (keys(inner) if isinstance(inner, dict) else set())}
+    return {
+        name for key, inner in value.items() for name in {key} | (keys(inner) if isinstance(inner, dict) else set())
+    }
 
 
 @pytest.mark.parametrize(("engine", "family"), MODELS)
@@ -68,7 +70,9 @@ def test_the_engine_knows_every_name_in_an_export_and_its_command(tmp_path, engi
 
     model = source(engine, *(f"**/models/{name}.py" for name in MODELS[engine, family].split()))
     parts = {part for name in load_file(tmp_path / "out/model.safetensors") for part in name.split(".")}
-    assert not absent({part for part in parts if not part.isdigit()} - {"weight", "bias"}, model, before=r"(self\.|\"\.?|\.)")
+    assert not absent(
+        {part for part in parts if not part.isdigit()} - {"weight", "bias"}, model, before=r"(self\.|\"\.?|\.)"
+    )
 
     config, readers = json.loads((tmp_path / "out/config.json").read_text()), model + source(engine, *READERS[engine])
     del config["distill"]

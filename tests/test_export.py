@@ -3,6 +3,7 @@ import json
 import shlex
 from types import SimpleNamespace
 
+import published
 import pytest
 import tiny
 import torch
@@ -26,9 +27,9 @@ from distill.formats.checkpoint import Stored, save_drafter
 from distill.formats.engines import METHODS
 from distill.formats.export import check_export
 from distill.sampling import Sampler
-from distill.settings import DecodingSettings, ExportSettings
+from distill.settings import DecodingSettings, ExportSettings, TargetSettings
 from distill.target.head import Head
-from distill.target.loading import Target
+from distill.target.loading import Target, load_target
 
 TOKENS = tiny.prompts(3)[2]
 
@@ -104,9 +105,8 @@ def test_rotations_agree_with_the_exported_config_far_out(tmp_path):
     torch.testing.assert_close(rotate(x, position, drafter.shape.rope_theta), expected)
 
 
-def drafts_of_generate(command, model, prompt, monkeypatch, tmp_path):
+def drafts_of_generate(command, model, prompt):
     """Runs the printed lines. Returns each round's text so far, and the draft that the target was then shown."""
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     rounds = []
 
     def note(_module, _arguments, inputs):
@@ -124,6 +124,7 @@ def drafts_of_generate(command, model, prompt, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(("family", "options"), [("standalone", {}), ("dflash", {}), ("dflash", {"causal": False})])
 def test_transformers_generate_drafts_as_we_do(tmp_path, monkeypatch, family, options):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     model = tiny.model(num_hidden_layers=6)
     target = Target(copy.deepcopy(model), tiny.tokenizer(), "tiny")
     tapped = {} if family == "standalone" else {"taps": [1, 2, 4], "start": "random"}
@@ -133,7 +134,7 @@ def test_transformers_generate_drafts_as_we_do(tmp_path, monkeypatch, family, op
 
     def agreement():
         command = export(name, "transformers", tmp_path / "out", target)
-        rounds = drafts_of_generate(command, model, TOKENS, monkeypatch, tmp_path)
+        rounds = drafts_of_generate(command, model, TOKENS)
         assert len(rounds) >= 10
         return sum(draft == our_draft(drafter, target, text)[0] for text, draft in rounds) / len(rounds)
 
@@ -227,6 +228,69 @@ def test_a_default_drafter_exports_for_every_engine_that_runs_its_family(tmp_pat
         assert str(out) in command and str(tmp_path) not in (out / "README.md").read_text()
         assert (out / "drafter.gguf").exists() == (engine == "llama.cpp") != (out / "model.safetensors").exists()
     assert len(engines) >= 3 and sorted(path.name for path in tmp_path.iterdir()) == ["drafter", "out", "own.gguf"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusals"),
+    [
+        ("original", {}),
+        ("specforge", {"llama.cpp": "fc_norm"}),
+        ("speculators", {"sglang": "norm_before_residual", "llama.cpp": "norm_output"}),
+        ("windowed", {"sglang": "sliding window", "llama.cpp": "sliding window"}),
+        ("z-lab", {"llama.cpp": "both causal and bidirectional", "transformers": "sliding window"}),
+        ("deepseek", {"sglang": "embedding of its own"}),
+    ],
+)
+def test_a_published_drafter_is_exported_for_the_engines_that_would_read_it_right(tmp_path, kind, refusals):
+    target = tiny.target(num_hidden_layers=8)
+    name, settings = published.write(tmp_path / kind, kind), ExportSettings(target_gguf=str(tmp_path / "own.gguf"))
+    weights = tiny.model(num_hidden_layers=8).state_dict()
+    gguf.write(tmp_path / "own.gguf", "llama", target.config.to_dict(), weights, target, "f16")
+    drafter = Stored(name).load(target)
+    able = [engine for engine in METHODS if drafter.family in METHODS[engine] and engine not in refusals]
+    for engine, reason in refusals.items():
+        with pytest.raises(DistillError, match=f"{reason}.*export to {' or '.join(able)}.$"):
+            check_export(ExportSettings(to=engine), drafter.family, drafter.taps, target, drafter)
+        with pytest.raises(DistillError, match=reason):
+            export(name, engine, tmp_path / engine, target)
+    for engine in able:
+        export(name, engine, tmp_path / engine, target, settings=settings)
+        assert f"converted with draft-distill from `{kind}`" in (tmp_path / engine / "README.md").read_text()
+    served = Stored(str(tmp_path / "vllm")).load(target)
+    torch.testing.assert_close(our_draft(served, target)[1][0], our_draft(drafter, target)[1][0], atol=0.1, rtol=0)
+    assert json.loads((tmp_path / "vllm/config.json").read_text())["max_position_embeddings"] == 1024
+
+
+def test_an_mtp_layer_is_served_from_a_copy_of_the_target(tmp_path):
+    folder, out = published.write_target(tmp_path / "target", "deepseek_v3"), tmp_path / "out"
+    target = load_target(TargetSettings(model=str(folder), dtype="float32"))
+    drafter = Stored("mtp").load(target)
+    for weight in drafter.parameters():
+        weight.data += 0.1 * torch.randn_like(weight)  # as if fine-tuned
+    check_export(ExportSettings(), "mtp", drafter.taps, target)
+    name = saved(drafter, tmp_path, target)
+    words = shlex.split(export(name, "vllm", out, target))
+    assert words[2] == str(out) and json.loads(words[-1]) == {"method": "mtp", "num_speculative_tokens": 3}
+    assert f"--model-path {out} --speculative-algorithm NEXTN" in export(name, "sglang", out, target)
+
+    load, generate = export(name, "transformers", out, target).splitlines()
+    scope = {"transformers": transformers}
+    exec(load, scope)
+    scope["target"]._keys_to_ignore_on_load_unexpected = [r"model\.layers\.4.*"]  # it looks for the real model's 61
+    rounds = drafts_of_generate(f"\n{generate}", scope["target"], TOKENS)
+    assert len(rounds) >= 10 and all(draft == our_draft(drafter, target, text)[0][:1] for text, draft in rounds)
+    with pytest.raises(DistillError, match="holds what is to be exported"):
+        export("mtp", "vllm", out, load_target(TargetSettings(model=str(out))))
+
+
+def test_commands_respect_how_the_target_was_loaded(tmp_path):
+    settings = TargetSettings(model="a/base", adapter="a/lora\nls", revision="v1", template_args={"think": False})
+    target = Target(tiny.model(), tiny.tokenizer(), settings)
+    name = saved(tiny.drafter("eagle3", target), tmp_path, target)
+    for engine in ("vllm", "sglang", "llama.cpp"):
+        note, *lines = export(name, engine, tmp_path / engine, target).splitlines()
+        assert "a/base with the adapter a/lora ls" in note and shlex.split(lines[-1])[-1] == '{"think": false}'
+        assert "MERGED_MODEL" in "".join(lines) and "a/base" not in "".join(lines) and "v1" not in lines[-1].split()
 
 
 @pytest.mark.parametrize("fault", ["rows", "taps", "overflow"])

@@ -11,6 +11,8 @@ from functools import cache
 import gguf
 import llama
 import numpy as np
+import peer
+import published
 import pytest
 import tiny
 import torch
@@ -19,14 +21,17 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
+from typer.testing import CliRunner
 
+import distill
+from distill.cli import app
 from distill.decoding.loop import Decoder
 from distill.drafters.standalone import Standalone
 from distill.errors import DistillError
 from distill.evaluation.endpoint import Endpoint
 from distill.evaluation.live import measure
 from distill.files import bundled
-from distill.formats.checkpoint import save_drafter
+from distill.formats.checkpoint import Stored, save_drafter
 from distill.formats.export import export
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings, ExportSettings, TargetSettings
@@ -52,9 +57,9 @@ def stored_target(tmp_path_factory):
     llama.binary()
 
     @cache
-    def make(architecture="llama"):
+    def make(architecture="llama", layers=6):
         folder = tmp_path_factory.mktemp(architecture)
-        tiny.model(architecture, num_hidden_layers=6).save_pretrained(folder)
+        tiny.model(architecture, num_hidden_layers=layers).save_pretrained(folder)
         tiny.tokenizer().save_pretrained(folder)
         return load_target(TargetSettings(model=str(folder), dtype="float32"))
 
@@ -124,6 +129,30 @@ def test_the_server_drafts_as_we_do_from_the_default_start(tmp_path, stored_targ
     target = stored_target(architecture)
     drafter = tiny.drafter(family, target)
     assert agreement(exported(drafter, target, tmp_path), drafter, target) >= AGREEMENT
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("original", {}),
+        ("original", {"rope_scaling": LLAMA3_ROPE | SHORT}),
+        ("original", {"rope_scaling": peer.YARN}),
+        ("speculators", {"norm_output": False, "transformer_layer_config": published.EAGLE}),
+        ("z-lab", {"is_causal": True}),
+        ("z-lab", {"is_causal": False, "rope_scaling": peer.YARN}),
+        ("deepseek", {}),
+        ("deepseek", {"sample_from_anchor": False}),
+        ("deepseek", {"markov_rank": 0}),
+    ],
+)
+def test_the_server_drafts_as_we_do_with_a_published_drafter(tmp_path, stored_target, kind, config):
+    target, heads = (
+        stored_target(layers=8),
+        [name for name in published.tensors(kind) if name.startswith(("mar", "con"))],
+    )
+    name = published.write(tmp_path / kind, kind, config, dict.fromkeys(heads if "markov_rank" in config else ()))
+    arguments = shlex.split(export(name, "llama.cpp", tmp_path / "out", target, draft_tokens=DEPTH))[1:]
+    assert agreement(arguments, Stored(name).load(target), target) >= AGREEMENT
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -199,20 +228,41 @@ def test_the_server_reads_text_as_the_tokenizer_does(tmp_path, split, whole_word
         )
 
 
+def convert(*arguments):
+    """llama.cpp's converter knows tokenizers by a list of hashes, which the tiny one is not on."""
+    script = (
+        "import sys; sys.path.insert(0, 'gguf-py'); import conversion.base, convert_hf_to_gguf;"
+        "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'gpt-2'; convert_hf_to_gguf.main()"
+    )
+    command = [sys.executable, "-c", script, *arguments]
+    done = subprocess.run(command, cwd=llama.binary().parent, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_drafters_serve_beside_a_hybrid_target_that_the_printed_conversion_writes(tmp_path):
+    llama.binary()
+    rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": [2, 1, 1]}
+    layers = {"layer_types": ["linear_attention", "full_attention"] * 3, "full_attention_interval": 2}
+    tiny.model("qwen3_5_text", num_hidden_layers=6, rope_parameters=rope, **layers).save_pretrained(tmp_path / "t")
+    tiny.tokenizer().save_pretrained(tmp_path / "t")
+    (tmp_path / "t/merges.txt").write_text("no ne")
+    target = load_target(TargetSettings(model=str(tmp_path / "t"), dtype="float32"))
+    for family in ("dspark", "eagle3"):
+        drafter = tiny.drafter(family, target, start="random")
+        save_drafter(drafter, target, Sampler(0.0), DecodingSettings(draft_tokens=DEPTH), tmp_path / "drafter")
+        _reason, conversion, serving = export(str(tmp_path / "drafter"), "llama.cpp", tmp_path / "out").splitlines()
+        if not (tmp_path / "out/target.gguf").exists():
+            convert(*shlex.split(conversion)[2:], "--no-mtp")
+        assert agreement(shlex.split(serving)[1:], drafter, target) >= AGREEMENT
+
+
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_llama_cpps_own_converter_writes_the_same_file(tmp_path, stored_target, family):
     target = stored_target()
     drafter = tiny.drafter(family, target, vocabulary=40 if family in ("eagle3", "dspark") else None)
     exported(drafter, target, tmp_path)
-    # The converter knows tokenizers by a list of hashes, which the tiny one is not on.
-    script = (
-        "import sys; sys.path.insert(0, 'gguf-py'); import conversion.base, convert_hf_to_gguf;"
-        "conversion.base.TextModel.get_vocab_base_pre = lambda *_: 'gpt-2'; convert_hf_to_gguf.main()"
-    )
-    arguments = [tmp_path / "drafter", "--target-model-dir", target.name, "--outtype", "f16"]
-    command = [sys.executable, "-c", script, *arguments, "--outfile", tmp_path / "theirs.gguf"]
-    done = subprocess.run(command, cwd=llama.binary().parent, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-2000:]
+    options = ["--target-model-dir", target.name, "--outtype", "f16", "--outfile", tmp_path / "theirs.gguf"]
+    convert(tmp_path / "drafter", *options)
     ours, theirs = (gguf.GGUFReader(tmp_path / name) for name in ("out/drafter.gguf", "theirs.gguf"))
     tensors = {x.name: x.data for x in ours.tensors}
     assert set(tensors) == {x.name for x in theirs.tensors}
@@ -253,3 +303,16 @@ def test_a_server_without_counters_or_drafter_is_named_so(tmp_path, stored_targe
     with llama.serving("-m", path, "--metrics") as server:
         plain = Endpoint(server.url).measure(target, prompts, Sampler(0.0), 20, 0, DEPTH)
     assert plain["accepted_length"] == 1 and plain["tokens_per_second"] > 0 and "drafted nothing" in plain["notes"][0]
+
+
+def test_a_run_exports_for_the_server_and_eval_measures_it(recipe, tmp_path):
+    llama.binary()
+    distill.run(recipe, ["export.to=llama.cpp", "output=run"])
+    card = (tmp_path / "run/export/llama.cpp/README.md").read_text()
+    words = shlex.split(card.splitlines()[-1])[1:]
+    with llama.serving(*(f"run/export/llama.cpp/{x}" if x.endswith(".gguf") else x for x in words)) as server:
+        options = "--drafter run/drafter --prompts eval.jsonl --temperature 0 --max-new-tokens 60 --out served"
+        shown = CliRunner().invoke(app, ["eval", *options.split(), "--endpoint", server.url], catch_exceptions=False)
+    report = json.loads((tmp_path / "served/report.json").read_text())
+    assert "llama.cpp server" in shown.output and report["endpoint"]["rounds"] > 20
+    assert report["endpoint"]["accepted_length"] == pytest.approx(report["accepted_length"], rel=0.03)

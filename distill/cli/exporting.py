@@ -16,13 +16,16 @@ def export(
     draft_tokens: Annotated[int | None, Option(help="Tokens drafted in a round. Default: the drafter's.")] = None,
     gguf: Annotated[Precision, Option(help="Precision of the files for llama.cpp.", case_sensitive=False)] = "f16",
     target_gguf: Annotated[str | None, Option(help="A GGUF of the target. Default: one is written.")] = None,
+    trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the target's own code.")] = False,
 ) -> None:
     """Write a drafter for an engine, check what was written, and print the command that serves it."""
-    from distill.formats.export import export as write
+    from distill.formats import export as exporting
+    from distill.formats.checkpoint import Stored
 
-    print(
-        write(drafter, to, out.expanduser(), target, ExportSettings(gguf=gguf, target_gguf=target_gguf), draft_tokens)
-    )
+    stored, settings = Stored(drafter), ExportSettings(gguf=gguf, target_gguf=target_gguf)
+    exporting.check_engine(to, stored.family, stored.reduced)
+    model = exporting.target_of(stored, target, trust_remote_code)
+    print(exporting.export(drafter, to, out.expanduser(), model, settings, draft_tokens))
 
 
 COMMANDS = (export,)

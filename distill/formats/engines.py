@@ -1,27 +1,23 @@
-"""What each engine runs, what it would misread, and the command that serves a drafter."""
+"""What each engine runs, and what it would misread."""
 
-import json
-import shlex
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from distill.errors import DistillError
 from distill.formats import gguf
-from distill.settings import DecodingSettings
 from distill.target.loading import Target
 
 METHODS = {  # what each engine calls the families that it runs
-    "vllm": {"eagle3": "eagle3", "dflash": "dflash", "dspark": "dspark", "standalone": "draft_model"},
-    "sglang": {"eagle3": "EAGLE3", "dflash": "DFLASH", "dspark": "DSPARK", "standalone": "STANDALONE"},
+    "vllm": {"eagle3": "eagle3", "dflash": "dflash", "dspark": "dspark", "mtp": "mtp", "standalone": "draft_model"},
+    "sglang": {"eagle3": "EAGLE3", "dflash": "DFLASH", "dspark": "DSPARK", "mtp": "NEXTN", "standalone": "STANDALONE"},
     "llama.cpp": {
         "eagle3": "draft-eagle3",
         "dflash": "draft-dflash",
         "dspark": "draft-dspark",
         "standalone": "draft-simple",
     },
-    "transformers": {"dflash": "dflash", "standalone": "assistant_model"},
+    "transformers": {"dflash": "dflash", "mtp": "use_mtp", "standalone": "assistant_model"},
 }
 BLOCK_FAMILIES = ("dflash", "dspark")
 FIRST_TAP_MUST_BE_2 = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")  # in SGLang
@@ -78,6 +74,8 @@ class Pairing:
             yield f"{engine} would add this target's output bias to {family}'s logits. Use `drafter.family=standalone`"
         if engine == "sglang" and family == "eagle3" and kind in FIRST_TAP_MUST_BE_2 and self.taps[0] != 2:
             yield "On this target sglang reads the taps right only if the first is 2. Begin `drafter.taps` with 2"
+        if engine == "transformers" and family == "mtp" and not getattr(target.config, "num_mtp_layers", None):
+            yield f"transformers does not draft with the MTP layer of a {kind} target. Use `drafter.family=dflash`"
         if engine == "llama.cpp" and self.taps and kind not in LLAMA_CPP_TAPS:
             yield f"llama.cpp cannot tap the layers of a {kind} target. Use `drafter.family=standalone`"
         if engine == "llama.cpp" and not self.taps and (obstacle := gguf.obstacle(self.config, target.tokenizer)):
@@ -95,14 +93,10 @@ class Pairing:
         own = {"an embedding of its own": "embed_tokens.weight" in self.tensors and has("hidden_size") == width}
         biased = {"attention biases": has("attention_bias")}
         normed = {"norms on queries and keys": has("model_type") == "qwen3"}
-        anchored = {"no Markov head": self.family == "dspark" and has("markov_rank") == 0}
-        anchored["`sample_from_anchor`"] = self.family == "dflash" and has("sample_from_anchor")
-        shared = own | anchored | {"a head of its own": "lm_head.weight" in self.tensors and not reduced}
+        shared = own | {"a head of its own": "lm_head.weight" in self.tensors and not reduced}
         match engine, "block" if self.family in BLOCK_FAMILIES else self.family:
-            case "vllm", "block":
-                return anchored
             case "sglang", "block":
-                return shared
+                return shared | {"no Markov head": has("markov_rank") == 0}
             case "transformers", "block":
                 return shared | biased | windowed
             case "llama.cpp", "block":
@@ -114,47 +108,3 @@ class Pairing:
                 variants = {f"`{key}`": has(key) for key in ("fc_norm", "norm_output")}
                 return variants | {"other than three taps": len(self.taps) != 3} | biased | normed | windowed
         return {}
-
-    def command(self, engine: str, decoding: DecodingSettings, path: Path, target: str) -> str:
-        """Serves the export at `path` for the model `target`, drafting as `decoding` says where the engine can."""
-        method, depth, revision = METHODS[engine][self.family], decoding.draft_tokens, self.target.revision
-        if engine == "transformers":
-            return self._python(path)
-        if engine == "llama.cpp":
-            if self.config.get("sample_from_anchor"):  # there the method, not the file, says which slots predict
-                method = METHODS[engine]["dspark"]
-            words = ["llama-server", "-m", target, "-md", str(path), "--spec-type", method]
-            words += ["--spec-draft-n-max", str(depth), "--metrics"]
-        elif engine == "vllm":
-            speculation = {"model": str(path), "method": method, "num_speculative_tokens": depth}
-            if decoding.drafts == "sampled":
-                speculation["draft_sample_method"] = "probabilistic"
-                if decoding.verification == "block":
-                    speculation["rejection_sample_method"] = "block"
-            words = ["vllm", "serve", target, "--speculative-config", json.dumps(speculation)]
-        else:
-            words = ["sglang", "serve", "--model-path", target, "--speculative-draft-model-path", str(path)]
-            words += ["--dtype", "bfloat16"]  # SGLang does not cast between the target's dtype and the drafter's
-            words += ["--speculative-algorithm", method, "--speculative-num-draft-tokens", str(depth + 1)]
-            if self.family not in BLOCK_FAMILIES:
-                words += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", "1"]
-            if self.family == "dspark":
-                words += ["--speculative-dspark-block-size", str(depth)]
-            if (limit := self.config.get("max_position_embeddings") or 0) and limit < self.target.position_limit:
-                words += ["--context-length", str(limit)]  # or it refuses to start
-        if revision and engine != "llama.cpp":
-            words += ["--revision", revision]
-        if arguments := self.target.settings.template_args:  # the drafter knows only replies that were written so
-            words += [f"--{'default-' * (engine != 'llama.cpp')}chat-template-kwargs", json.dumps(arguments)]
-        return shlex.join(words)
-
-    def _python(self, path: Path) -> str:
-        if not self.taps:
-            loader, trust, method = "AutoModelForCausalLM", "", ""
-        else:
-            loader, method = "AutoModel", ", speculation_type='dflash'"
-            trust = ", trust_remote_code=True" * bool(self.config.get("is_causal"))
-        return (
-            f"drafter = transformers.{loader}.from_pretrained({str(path)!r}, dtype=target.dtype{trust})\n"
-            f"target.generate(**inputs, assistant_model=drafter.to(target.device){method})"
-        )

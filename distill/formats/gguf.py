@@ -10,18 +10,17 @@ import gguf
 import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Kind
-from safetensors.torch import load_file
 from torch import Tensor
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
-from transformers.utils import cached_file
 
 from distill.errors import DistillError
-from distill.files import read_json
 from distill.formats.gguf_tokens import add_tokens, splitter
-from distill.target.loading import Target, loading
+from distill.formats.published import TAPS, Config
+from distill.target.loading import Target
+from distill.target.tensors import read_tensors, refuse
 
-Config, Tensors = dict[str, Any], dict[str, Tensor]
+Tensors = dict[str, Tensor]
 MODELS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # by `model_type`
 INTERLEAVED = ("llama", "eagle3")  # these rotate neighbouring dimensions, not the two halves
 FIXED_SCALINGS = ("linear", "llama3", "yarn")  # of rotary frequencies: the same at every length
@@ -88,20 +87,12 @@ def windows(config: Config) -> list[bool]:
 
 def write_target(target: Target, path: Path, precision: str) -> str | None:
     """Streams the target's files into a GGUF. If it cannot, it writes nothing and says why."""
-    config = target.config.to_dict()
-    if reason := obstacle(config, target.tokenizer):
+    config = target.ends.config.to_dict()
+    if reason := "it has an adapter" if target.settings.adapter else obstacle(config, target.tokenizer):
         return reason
-    with loading(target.name) as source:
-
-        def find(name: str) -> str | None:
-            return cached_file(source, name, revision=target.revision, _raise_exceptions_for_missing_entries=False)
-
-        index = find("model.safetensors.index.json")
-        shards = [find(name) for name in sorted(set(read_json(Path(index))["weight_map"].values()))] if index else []
-        files = shards or [find("model.safetensors")]
-        if find("adapter_config.json") or not all(files):
-            return "its weights are not one whole model in safetensors files"
-        tensors = {name: x for file in files for name, x in load_file(str(file)).items()}  # mapped, not read
+    tensors = read_tensors(target.name, revision=target.revision)  # mapped, not read
+    if unknown := [name for name in tensors if _wanted(name, config) and not _name(name)]:
+        return f"it has the tensor {unknown[0]}"
     write(path, MODELS[config["model_type"]], config, tensors, target, precision)
     return None
 
@@ -128,8 +119,6 @@ def write(
 ) -> None:
     """`kind` is llama.cpp's architecture; `config` and `tensors` have the names of our checkpoints."""
     config = config | {"head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]}
-    if config.get("is_causal") is None:  # then sliding layers are causal, and full ones are not
-        config["is_causal"] = any(windows(config))
     writer = gguf.GGUFWriter(path, kind)
     writer.add_name(Path(target.name).name + " drafter" * (path.stem == "drafter"))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{precision.upper()}"])
@@ -137,6 +126,7 @@ def write(
     add_tokens(writer, target, config["vocab_size"], reads_text=not taps)
     values = {key: config.get(ours, False) for key, ours in (KEYS | DRAFTER_KEYS.get(kind, {})).items()}
     values |= {"vocab_size": config["vocab_size"], "rope.freq_base": float(config["rope_parameters"]["rope_theta"])}
+    refuse(path.name, "llama.cpp has no place for", (x for x in tensors if _wanted(x, config) and not _name(x)))
     stored = {_name(name): x for name, x in tensors.items() if _wanted(name, config)}
     if config["rope_parameters"]["rope_type"] != "default":
         stored["rope_freqs.weight"], values["rope.scaling.attn_factor"] = _scaling(config)
@@ -177,21 +167,20 @@ def write(
         writer.close()
 
 
-def read(path: Path, names: list[str]) -> tuple[Config, Tensors]:
-    """What the file says, under the keys of our checkpoints and those of the tensor `names`."""
+def read(path: Path, config: Config, names: list[str]) -> tuple[Config, Tensors]:
+    """`config` with what the file says in place of its own values, and the file's tensors under those `names`."""
     reader = gguf.GGUFReader(path)
     kind = reader.fields["general.architecture"].contents()
 
     def value(key: str) -> Any:
         return reader.fields[f"{kind}.{key}"].contents()
 
-    config = {ours: value(key) for key, ours in (KEYS | DRAFTER_KEYS.get(kind, {})).items()}
-    config["rope_theta"] = value("rope.freq_base")
-    if kind == "eagle3":
-        config["eagle_aux_hidden_state_layer_ids"] = value("target_layers")
+    config = config | {ours: value(key) for key, ours in (KEYS | DRAFTER_KEYS.get(kind, {})).items()}
+    config["rope_parameters"] = config["rope_parameters"] | {"rope_theta": value("rope.freq_base")}
+    if kind in DRAFTER_KEYS:
+        config[TAPS] = value("target_layers")  # of the keys for taps, this one counts first
     if kind == "dflash":
-        mask = reader.fields["tokenizer.ggml.mask_token_id"].contents()
-        config["dflash_config"] = {"target_layer_ids": [j - 1 for j in value("target_layers")], "mask_token_id": mask}
+        config["mask_token_id"] = reader.fields["tokenizer.ggml.mask_token_id"].contents()
     ours, tensors = {_name(name): name for name in names if _wanted(name, {})}, {}
     for found in reader.tensors:
         if found.name == "d2t":
@@ -208,12 +197,13 @@ def _wanted(name: str, config: Config) -> bool:
 
 
 def _name(name: str) -> str:
+    """llama.cpp's name for a tensor; empty if it has none."""
     if name == "d2t":
         return name
     module, _, suffix = name.removeprefix("model.").replace("midlayer.", "layers.0.").rpartition(".")
     layer = re.fullmatch(r"layers\.(\d+)\.(.+)", module)
     if not (known := LAYER_NAMES.get(layer[2]) if layer else NAMES.get(module)):
-        raise DistillError(f"llama.cpp has no place for the tensor {name}.")
+        return ""
     return f"blk.{layer[1]}.{known}.{suffix}" if layer else f"{known}.{suffix}"
 
 
