@@ -225,6 +225,7 @@ def test_a_default_drafter_exports_for_every_engine_that_runs_its_family(tmp_pat
     for engine in engines:  # each replaces the one before, and spares what the user has put beside it
         command = export(name, engine, out, settings=settings)
         (out / "mine.txt").write_text("mine")
+        assert len({path.stat().st_mode for path in out.iterdir()}) == 1
         assert str(out) in command and str(tmp_path) not in (out / "README.md").read_text()
         assert (out / "drafter.gguf").exists() == (engine == "llama.cpp") != (out / "model.safetensors").exists()
     assert len(engines) >= 3 and sorted(path.name for path in tmp_path.iterdir()) == ["drafter", "out", "own.gguf"]
@@ -291,6 +292,12 @@ def test_commands_respect_how_the_target_was_loaded(tmp_path):
         note, *lines = export(name, engine, tmp_path / engine, target).splitlines()
         assert "a/base with the adapter a/lora ls" in note and shlex.split(lines[-1])[-1] == '{"think": false}'
         assert "MERGED_MODEL" in "".join(lines) and "a/base" not in "".join(lines) and "v1" not in lines[-1].split()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_an_export_reads_back_beside_a_bfloat16_target(tmp_path, family):
+    name = saved(tiny.drafter(family, tiny.target()), tmp_path)
+    assert "vllm serve" in export(name, "vllm", tmp_path / "out", Target(tiny.model().bfloat16(), tiny.tokenizer(), "t"))
 
 
 @pytest.mark.parametrize("fault", ["rows", "taps", "overflow"])

@@ -250,7 +250,7 @@ def test_drafters_serve_beside_a_hybrid_target_that_the_printed_conversion_write
     for family in ("dspark", "eagle3"):
         drafter = tiny.drafter(family, target, start="random")
         save_drafter(drafter, target, Sampler(0.0), DecodingSettings(draft_tokens=DEPTH), tmp_path / "drafter")
-        _reason, conversion, serving = export(str(tmp_path / "drafter"), "llama.cpp", tmp_path / "out").splitlines()
+        _, conversion, serving = export(str(tmp_path / "drafter"), "llama.cpp", tmp_path / "out", target).splitlines()
         if not (tmp_path / "out/target.gguf").exists():
             convert(*shlex.split(conversion)[2:], "--no-mtp")
         assert agreement(shlex.split(serving)[1:], drafter, target) >= AGREEMENT
@@ -314,5 +314,5 @@ def test_a_run_exports_for_the_server_and_eval_measures_it(recipe, tmp_path):
         options = "--drafter run/drafter --prompts eval.jsonl --temperature 0 --max-new-tokens 60 --out served"
         shown = CliRunner().invoke(app, ["eval", *options.split(), "--endpoint", server.url], catch_exceptions=False)
     report = json.loads((tmp_path / "served/report.json").read_text())
-    assert "llama.cpp server" in shown.output and report["endpoint"]["rounds"] > 20
+    assert "The server gave" in shown.output and report["endpoint"]["rounds"] > 20
     assert report["endpoint"]["accepted_length"] == pytest.approx(report["accepted_length"], rel=0.03)

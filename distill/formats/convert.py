@@ -1,6 +1,7 @@
 """From our checkpoint to an engine's files and back again, to compare the logits."""
 
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,7 @@ def logit_error(drafter: Drafter, copy: Drafter, target: Target, depth: int) -> 
 
     @torch.no_grad()
     def logits(of: Drafter) -> Tensor:
-        with target.autocast():
+        with target.autocast() if of.taps else nullcontext():  # the target's embedding may be in bfloat16
             found = of.rows(tokens, taps, anchors, depth).logits(of.head).float()
         return found - found.mean(-1, keepdim=True)
 

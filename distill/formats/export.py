@@ -84,7 +84,7 @@ def export(
         write_text(staged / "README.md", model_card(notes, card))
         size = sum(path.stat().st_size for path in staged.rglob("*"))
         _install(staged, out, notes, [path for path in earlier if not (own and path.exists() and path.samefile(own))])
-    say(f"Wrote {size / 1e6:,.0f} MB. Read back, its logits differ from the drafter's by {error:.2%} of their spread.")
+    say(f"Wrote {size / 1e6:,.1f} MB. Read back, its logits differ from the drafter's by {error:.2%} of their spread.")
     return serving.lines(out.resolve(), own)
 
 
@@ -168,4 +168,6 @@ def _install(staged: Path, out: Path, notes: dict[str, Any], earlier: list[Path]
     # The config goes first: it marks the folder as an export, which a second attempt may replace.
     write_json(out / "config.json", config | {"distill": notes | {"files": files}})
     for name in files:
+        if (staged / name).is_file():  # safetensors writes for the owner alone, and servers run as other users
+            shutil.copymode(out / "config.json", staged / name)
         shutil.move(staged / name, out / name)
