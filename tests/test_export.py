@@ -186,6 +186,9 @@ def test_what_cannot_work_is_refused(tmp_path):
     with pytest.raises(DistillError, match="different ids"):
         Stored(str(tmp_path / "swapped")).load(tiny.target())
     config = tmp_path / "drafter/config.json"
+    config.write_text(config.read_text().replace('"argmax"', '"best"'))
+    with pytest.raises(DistillError, match="misstates `drafts`"):
+        export(name, "vllm", tmp_path / "out")
     config.write_text(config.read_text().replace('"format": 1', '"format": 2'))
     with pytest.raises(DistillError, match="format version 2"):
         Stored(name)
@@ -297,7 +300,9 @@ def test_commands_respect_how_the_target_was_loaded(tmp_path):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_an_export_reads_back_beside_a_bfloat16_target(tmp_path, family):
     name = saved(tiny.drafter(family, tiny.target()), tmp_path)
-    assert "vllm serve" in export(name, "vllm", tmp_path / "out", Target(tiny.model().bfloat16(), tiny.tokenizer(), "t"))
+    assert "vllm serve" in export(
+        name, "vllm", tmp_path / "out", Target(tiny.model().bfloat16(), tiny.tokenizer(), "t")
+    )
 
 
 @pytest.mark.parametrize("fault", ["rows", "taps", "overflow"])

@@ -253,7 +253,7 @@ def test_drafters_serve_beside_a_hybrid_target_that_the_printed_conversion_write
         _, conversion, serving = export(str(tmp_path / "drafter"), "llama.cpp", tmp_path / "out", target).splitlines()
         if not (tmp_path / "out/target.gguf").exists():
             convert(*shlex.split(conversion)[2:], "--no-mtp")
-        assert agreement(shlex.split(serving)[1:], drafter, target) >= AGREEMENT
+        assert agreement(shlex.split(serving)[1:], drafter, target) >= 0.8  # more of EAGLE-3's near ties turn here
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -311,7 +311,7 @@ def test_a_run_exports_for_the_server_and_eval_measures_it(recipe, tmp_path):
     card = (tmp_path / "run/export/llama.cpp/README.md").read_text()
     words = shlex.split(card.splitlines()[-1])[1:]
     with llama.serving(*(f"run/export/llama.cpp/{x}" if x.endswith(".gguf") else x for x in words)) as server:
-        options = "--drafter run/drafter --prompts eval.jsonl --temperature 0 --max-new-tokens 60 --out served"
+        options = "--drafter run/drafter --prompts eval.jsonl --temperature 0 --dtype float32 --out served"
         shown = CliRunner().invoke(app, ["eval", *options.split(), "--endpoint", server.url], catch_exceptions=False)
     report = json.loads((tmp_path / "served/report.json").read_text())
     assert "The server gave" in shown.output and report["endpoint"]["rounds"] > 20

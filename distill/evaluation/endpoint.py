@@ -59,8 +59,8 @@ class Endpoint:
                 raise DistillError(f"The reply of {self.url} is not what {self.engine} sends: {error!r}") from None
 
         first = ask(encode(target, prompts[0]), min(limit, 32), seed)  # it warms the server, and is not counted
-        letters = ("".join(re.findall("[A-Za-z]", text)) for text in (first.text, target.text(first.tokens)))
-        if SequenceMatcher(None, *letters, autojunk=False).ratio() < 0.5 and len(first.text.split()) > 1:
+        theirs, ours = ("".join(re.findall("[A-Za-z]", text)) for text in (first.text, target.text(first.tokens)))
+        if SequenceMatcher(None, theirs, ours, autojunk=False).ratio() < 0.5 and len(first.text.split()) > 1:
             raise DistillError(f"{self.url} serves {self.model}, whose tokens are not those of {target.name}.")
         replies: list[list[Served]] = []
         with progress(f"Asking {self.engine}") as update:
@@ -139,5 +139,5 @@ def _own_counts(meta: dict[str, Any]) -> Counts:
     if not meta.get("spec_verify_ct"):
         return Counter()
     histogram = meta["spec_correct_drafts_histogram"]
-    by_depth = {d: sum(histogram[d + 1 :]) for d in range(len(histogram) - 1)}
+    by_depth: dict[Any, int] = {d: sum(histogram[d + 1 :]) for d in range(len(histogram) - 1)}
     return Counter({"drafts": meta["spec_verify_ct"], "draft_tokens": meta["spec_num_proposed_drafts"], **by_depth})

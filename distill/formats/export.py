@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, TypeVar
 
+from pydantic import ValidationError
 from safetensors import safe_open
 
 from distill.console import say
@@ -20,12 +21,13 @@ from distill.formats.commands import Serving
 from distill.formats.convert import convert, logit_error
 from distill.formats.engines import Pairing, check_engine
 from distill.sampling import Sampler
-from distill.settings import DecodingSettings, ExportSettings, SamplingSettings, TargetSettings
+from distill.settings import DecodingSettings, ExportSettings, SamplingSettings, Settings, TargetSettings
 from distill.target.loading import Target, load_target
 from distill.target.tensors import WEIGHTS
 
 __all__ = ["check_engine", "check_export", "export", "target_of"]
 
+S = TypeVar("S", bound=Settings)
 TOLERANCE = 0.1  # of the logits' error beside their spread. Rounding gives a few hundredths; a wrong tensor, about 1.
 # What an export may have written if it lists no files.
 OLD_FILES = (WEIGHTS, "README.md", "token*", "*.jinja", "vocab*", "merges.txt", "special_tokens*", "generation_config*")
@@ -35,7 +37,8 @@ def check_export(
     settings: ExportSettings, family: str, taps: Sequence[int], target: Target, start: Drafter | None = None
 ) -> None:
     """Refuses, before training, a drafter that one of the engines would misread. A warm `start` keeps its shape."""
-    pairing = Pairing(family, taps, {} if taps else target.config.to_dict(), target)  # a pruned target, if no taps
+    pruned = target.config.to_dict() | {"quantization_config": None}  # what a new drafter without taps is
+    pairing = Pairing(family, taps, {} if taps else pruned, target)
     if start and settings.to:
         with TemporaryDirectory() as scratch:
             pairing = _saved(start, target, Sampler(), DecodingSettings(), Path(scratch, "ours"))
@@ -60,7 +63,7 @@ def export(
         raise DistillError(f"{out} holds what is to be exported. Name a new or empty folder.")
     drafter, own = stored.load(target), _own_gguf(engine, settings, target)
     decoding = _chain(stored, drafter, draft_tokens)
-    sampler = target.sampler(SamplingSettings(**stored.notes.get("sampling", {})))
+    sampler = target.sampler(_stated(SamplingSettings, stored.notes.get("sampling", {})))
 
     with _scratch(out) as scratch:
         pairing = _saved(drafter, target, sampler, decoding, scratch / "ours")
@@ -96,7 +99,7 @@ def target_of(stored: Stored, name: str | None = None, trust_remote_code: bool =
     if not where:
         raise DistillError(f"Name the target (--target): the drafter '{stored.name}' does not remember one.")
     try:
-        target = load_target(TargetSettings(**where, trust_remote_code=trust_remote_code), layers=False)
+        target = load_target(_stated(TargetSettings, where | {"trust_remote_code": trust_remote_code}), layers=False)
     except DistillError as error:
         raise DistillError(str(error) + " If the target has moved, name it with --target." * (not name)) from None
     target.unload()
@@ -116,7 +119,14 @@ def _chain(stored: Stored, drafter: Drafter, depth: int | None) -> DecodingSetti
     if depth is not None and not 1 <= depth <= limit:
         raise DistillError(f"This drafter proposes 1 to {limit} tokens in a round, not {depth}.")
     asked = ({"draft_tokens": limit} if drafter.one_pass else {}) | stored.notes.get("decoding", {})
-    return DecodingSettings(**asked | ({"draft_tokens": depth} if depth else {}))
+    return _stated(DecodingSettings, asked | ({"draft_tokens": depth} if depth else {}))
+
+
+def _stated(kind: type[S], values: Any) -> S:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise DistillError(f"The drafter's config.json misstates `{(*error.errors()[0]['loc'], 'distill')[0]}`.") from None
 
 
 def _public(name: str) -> str:

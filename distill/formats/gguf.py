@@ -87,7 +87,7 @@ def windows(config: Config) -> list[bool]:
 
 def write_target(target: Target, path: Path, precision: str) -> str | None:
     """Streams the target's files into a GGUF. If it cannot, it writes nothing and says why."""
-    config = target.ends.config.to_dict()
+    config = target.ends.config.to_dict() | ({"quantization_config": None} if target.settings.quantize else {})
     if reason := "it has an adapter" if target.settings.adapter else obstacle(config, target.tokenizer):
         return reason
     tensors = read_tensors(target.name, revision=target.revision)  # mapped, not read

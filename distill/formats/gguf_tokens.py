@@ -28,7 +28,7 @@ def splitter(tokenizer: Any) -> str | None:
     return SPLITTERS.get((tuple(map(_step, split.get("pretokenizers", [split]))), model["ignore_merges"]))
 
 
-def _step(step: dict[str, Any]) -> str | None:
+def _step(step: dict[str, Any]) -> str:
     match step:
         case {"type": "ByteLevel", "add_prefix_space": False}:
             return "words" if step["use_regex"] else "bytes"
@@ -36,7 +36,7 @@ def _step(step: dict[str, Any]) -> str | None:
             return "digits"
         case {"type": "Split", "behavior": "Isolated", "invert": False, "pattern": {"Regex": pattern}}:
             return pattern
-    return None
+    return "other"
 
 
 def _described(tokenizer: Any) -> dict[str, Any]:
