@@ -126,7 +126,9 @@ def _stated(kind: type[S], values: Any) -> S:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
-        raise DistillError(f"The drafter's config.json misstates `{(*error.errors()[0]['loc'], 'distill')[0]}`.") from None
+        raise DistillError(
+            f"The drafter's config.json misstates `{(*error.errors()[0]['loc'], 'distill')[0]}`."
+        ) from None
 
 
 def _public(name: str) -> str:
