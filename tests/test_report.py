@@ -7,12 +7,14 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import published
 import pytest
 import tiny
 import torch
 from test_endpoint import URL, stand_in  # noqa: F401
 from typer.testing import CliRunner
 
+import distill
 from distill.cli import app
 from distill.corpus.reader import Prompt
 from distill.decoding import round as rounds
@@ -48,6 +50,7 @@ def report_of(target, drafter, settings, **decoding):
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(cost, "TIMED_PROMPTS", 1)
+    monkeypatch.setattr(tuning, "ROUNDS", 2)
 
 
 def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
@@ -146,6 +149,16 @@ def test_tied_weights_count_once_and_recurrent_layers_hold_no_keys():
     assert sizes(Ngram(), tiny.target("qwen3_5_text"))["kv_bytes_per_token"] == {"drafter": 0, "target": 2 * 128}
 
 
+@pytest.mark.parametrize("architecture", published.MTP_TARGETS)
+def test_a_targets_own_mtp_layer_gets_a_whole_report(tmp_path, architecture):
+    speculator = distill.load("mtp", published.write_target(tmp_path, architecture), "float32", temperature=0)
+    settings = suite(tmp_path, 2, max_new_tokens=4)
+    report = speculator.evaluate(**settings.model_dump())
+    assert report["cost"]["chains"][2]["accepted_length"] == report["accepted_length"]
+    assert 0 < report["cost"]["kv_bytes_per_token"]["drafter"] < report["cost"]["kv_bytes_per_token"]["target"]
+    assert len(report["cost"]["batches"]) == (3 if speculator.target.tier == "batched" else 1)
+
+
 def test_a_short_context_window_and_one_token_replies_are_timed(tmp_path):
     target = tiny.target("gpt2", max_position_embeddings=24)
     report = report_of(target, Ngram(), suite(tmp_path, 2, max_new_tokens=1), draft_tokens=16)
@@ -188,7 +201,9 @@ def test_the_verdict_claims_only_what_the_intervals_allow(own, lookup, at_eight,
 
     batches = [speed(own) | {"batch": 1}, speed(at_eight) | {"batch": 8}]
     report = speed(own) | {"drafter": "d", "dtype": "float32", "hardware": "an abacus", "cost": {"batches": batches}}
-    said = verdict(report | {"ngram": speed(lookup), "speedup_over_ngram_ci": speed(own / lookup)["speedup_ci"]})
+    report |= {"ngram": speed(lookup), "speedup_over_ngram_ci": speed(own / lookup)["speedup_ci"]}
+    said = verdict(report | {"prompts": 24})
+    assert "too few" in verdict(report | {"prompts": 2})["text"] and "too few" not in said["text"]
     assert said["outcome"] == outcome and words in said["text"]
     assert said["text"].startswith("In draft-distill's decoder (float32) on an abacus") and ". " not in said["text"]
 

@@ -79,7 +79,7 @@ def conditions(
         **decoder.settings.model_dump(),
         "shape": decoder.settings.describe(),
         "suite": settings.prompts,
-        "suite_digest": f"{digest([(prompt.messages, prompt.later_turns) for prompt in prompts]):x}",
+        "suite_digest": f"{digest([(p.messages, p.later_turns, *p.tools) for p in prompts]):x}",
         "max_new_tokens": settings.max_new_tokens,
         "seed": seed,
         "hardware": hardware.describe(target.device),

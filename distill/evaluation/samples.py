@@ -17,7 +17,7 @@ def samples(target: Target, prompts: Sequence[Prompt], talks: Sequence[Talk]) ->
     shown, pairs = [], list(zip(prompts, talks, strict=True))
     of_each_category = list({prompt.category: (prompt, talk) for prompt, talk in pairs}.values())
     for prompt, (reply, *_) in spread(of_each_category if len(of_each_category) > 1 else pairs, SAMPLES):
-        asked = prompt.messages[-1]["content"] or ""
+        asked = prompt.messages[-1]["content"] or target.text(reply.prompt)  # it may be given as token ids
         shown.append(
             {
                 "category": prompt.category,

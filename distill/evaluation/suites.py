@@ -42,9 +42,9 @@ SUITES = {
 
 
 def load_suite(settings: EvalSettings) -> list[Prompt]:
-    path = bundled("data") / "suite.jsonl" if settings.prompts == "suite" else Path(settings.prompts).expanduser()
+    source = bundled("data") / "suite.jsonl" if settings.prompts == "suite" else settings.prompts
     named = [name for name in SUITES if name.replace("-", "") == re.sub(r"[-_ ]", "", settings.prompts.lower())]
-    prompts = _download(named[0]) if named and not path.is_file() else read_prompts(path)
+    prompts = _download(named[0]) if named and not Path(source).is_file() else read_prompts(source)
     return some(prompts, settings.limit or len(prompts))
 
 

@@ -122,7 +122,7 @@ def summary(report: Figures) -> str:
     """What was measured."""
     shape = report.get("shape") or f"a chain of {report['draft_tokens']} {report['drafts']} drafts"
     return (
-        f"{report['prompts']} prompts ({report['suite']}), {shape}, "
+        f"{report['prompts']} prompt{'s' * (report['prompts'] > 1)} ({report['suite']}), {shape}, "
         f"temperature {report['sampling']['temperature']}, {report['method']}."
     )
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+FEW_PROMPTS = 5  # resampling fewer shows little of their spread
+
 
 def verdict(report: dict[str, Any]) -> dict[str, str]:
     """`outcome` is `pays`, `no better than lookup`, `nothing`, `unclear`, or `untimed`."""
@@ -37,4 +39,5 @@ def verdict(report: dict[str, Any]) -> dict[str, str]:
     tuned = report.get("tuned", {})
     if outcome != "pays" and tuned.get("speedup_ci", [0])[0] > max(1, lookup["speedup"], report["speedup"]):
         text += f"; but {tuned['shape']} gives {tuned['speedup']:.2f}x"
+    text += " (from too few prompts to rely on)" * (report["prompts"] < FEW_PROMPTS)
     return {"outcome": outcome, "text": f"I{where[1:]}, {text}."}

@@ -5,7 +5,7 @@ from distill.settings.base import Count, Settings
 
 class EvalSettings(Settings):
     prompts: str = "suite"
-    """A file of prompts, `suite` for the bundled one, or `mt-bench`, `gsm8k`, `humaneval` or `spec-bench`."""
+    """A file or hub name, `suite` for the bundled prompts, or `mt-bench`, `gsm8k`, `humaneval` or `spec-bench`."""
     limit: Count | None = None
     """Use only this many prompts, spread evenly over the categories."""
     max_new_tokens: Count = 192
