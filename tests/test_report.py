@@ -18,11 +18,11 @@ import distill
 from distill.cli import app
 from distill.corpus.reader import Prompt
 from distill.decoding import round as rounds
-from distill.decoding import tuning
+from distill.decoding import timing, tuning
 from distill.decoding.loop import Decoder, Reply
 from distill.drafters.ngram import Ngram
 from distill.drafters.standalone import Standalone
-from distill.evaluation import cost, timing
+from distill.evaluation import cost
 from distill.evaluation.counters import Counters, summarise
 from distill.evaluation.live import figures
 from distill.evaluation.page import render
@@ -62,7 +62,7 @@ def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):
         now[0] += 10 + inputs[0].numel()
 
     target.model.get_input_embeddings().register_forward_pre_hook(charge)
-    for module in (timing, rounds, tuning):
+    for module in (timing, rounds):
         monkeypatch.setattr(module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
     report = report_of(target, drafter, suite(tmp_path, 5, batch_size=6))
     assert (report["accepted_length"], report["plain_step_seconds"], report["round_seconds"]) == (4, 11, 14)
@@ -211,8 +211,8 @@ def test_the_verdict_claims_only_what_the_intervals_allow(own, lookup, at_eight,
 def test_noise_that_hits_both_sides_cancels_and_other_noise_widens_the_interval():
     counted = summarise([Counters(10, [10], 20)] * 4)
     load = 1 + torch.rand(40, generator=torch.Generator().manual_seed(0)).double().numpy()
-    assert timing.speed(counted, 1.25 * load, load)["speedup_ci"] == pytest.approx([1.6, 1.6])
-    low, high = timing.speed(counted, 1.25 * load[::-1], load)["speedup_ci"]
+    assert cost.speed(counted, 1.25 * load, load)["speedup_ci"] == pytest.approx([1.6, 1.6])
+    low, high = cost.speed(counted, 1.25 * load[::-1], load)["speedup_ci"]
     assert low < 1.55 and high > 1.65
 
 

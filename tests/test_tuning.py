@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -12,13 +13,13 @@ from distill.drafters.ngram import Ngram
 def costing(monkeypatch, per_token, per_step=0.0):
     """A machine on which each verified token, and each step of the drafter, costs a known share of a pass."""
 
-    def seconds(decoder, prompts):
+    def seconds(decoder):
         shape = decoder.settings
         return 1 + (per_token * (shape.tree_nodes or shape.draft_tokens) + per_step * shape.draft_tokens) * bool(
             decoder.drafter
         )
 
-    monkeypatch.setattr(tuning, "round_seconds", seconds)
+    monkeypatch.setattr(tuning, "time_rounds", lambda decoders, *_: [np.array([seconds(d)]) for d in decoders])
     monkeypatch.setattr(tuning, "PROMPTS", 2)
     monkeypatch.setattr(tuning, "ROUNDS", 8)
 
@@ -44,7 +45,7 @@ def test_the_choice_is_kept_and_made_only_when_untold(target_folder, tmp_path, m
     costing(monkeypatch, 0.05)
     first = distill.load(tmp_path, target_folder, "float32").generate("Hello", 17)
     assert first.rounds == 2
-    monkeypatch.setattr(tuning, "round_seconds", None)
+    monkeypatch.setattr(tuning, "time_rounds", None)
     assert distill.load(tmp_path, target_folder, "float32").generate("Hello", 17).rounds == 2
     told = distill.load(tmp_path, target_folder, "float32", draft_tokens=1).generate("Hello", 17)
     assert (told.rounds, told.token_ids) == (8, first.token_ids)

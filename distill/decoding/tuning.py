@@ -1,20 +1,18 @@
 """The chain or tree that decodes fastest here, by measurement.
 
 One long chain and one large tree are decoded. Where their accepted tokens stood in the draft tells what every smaller
-draft would have accepted on the same text, so the shapes are compared without the noise of separate samples. Then each
-is timed, from small to large, for as long as that pays.
+draft would have accepted on the same text, so the shapes are compared without the noise of separate samples. Then all
+are timed.
 """
 
 import json
-import time
-from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import cycle, islice
 
 from distill import hardware
 from distill.console import say
-from distill.decoding.graphs import BURST, Graphs
 from distill.decoding.loop import Decoder
+from distill.decoding.timing import time_rounds
 from distill.drafters.session import StepSession
 from distill.files import Memo, bundled
 from distill.sampling import Chance
@@ -22,9 +20,10 @@ from distill.settings import DecodingSettings
 from distill.target.loading import Target
 
 CHAINS = [(0, 1), (0, 2), (0, 3), (0, 5), (0, 7)]  # nodes and depth
-TREES = [(3, 2), (7, 3), (11, 4), (15, 4), (15, 7), (31, 7), (63, 8)]
+TREES = [(3, 2), (7, 3), (11, 4), (15, 4), (15, 7), (31, 7)]
 PROMPTS, ROUNDS, TIMED_ROUNDS = 6, 16, 8
 PROMPT_TOKENS = 64
+WIDEST_PASS = {"cpu": 96, "cuda": 1024}  # tokens of all rows; beyond, each costs more than a draft can gain
 
 
 def tune(decoder: Decoder, batch: int = 1, name: str | None = None) -> Decoder:
@@ -54,44 +53,25 @@ def tune(decoder: Decoder, batch: int = 1, name: str | None = None) -> Decoder:
     return replace(decoder, settings=DecodingSettings(**best["settings"]))
 
 
-def round_seconds(decoder: Decoder, prompts: Sequence[list[int]], rounds: int = TIMED_ROUNDS) -> float:
-    """The mean time of a round with all the prompts in one batch, once it is warm."""
-    target, warm = decoder.target, 2 * BURST if Graphs.suit(decoder.target) else 2
-    longest = (warm + rounds + 1) * (decoder.settings.draft_tokens + 1)  # no reply ends early
-    prompts = [prompt[-max(1, target.position_limit - longest) :] for prompt in prompts]
-    moments = []
-    for reply in replace(decoder, stop_tokens=set(), batch_size=len(prompts)).stream(
-        prompts, longest, Chance(0, target.device)
-    ):
-        if reply.index == 0:
-            moments.append(time.perf_counter())
-            if len(moments) > warm + rounds:
-                break
-    timed = moments[min(warm, len(moments) - 2) :]
-    return (timed[-1] - timed[0]) / (len(timed) - 1)
-
-
 def _fastest(decoder: Decoder, target: Target, batch: int) -> DecodingSettings | None:
     assert decoder.drafter
-    prompts = _prompts(target)
-    timed = list(islice(cycle(prompts), batch))
-    speeds: dict[DecodingSettings | None, float] = {None: 1 / round_seconds(replace(decoder, drafter=None), timed)}
+    prompts, deepest = _prompts(target), decoder.drafter.max_depth
     grows = target.tier == "batched" and isinstance(decoder.drafter.session(1, 1), StepSession)
+    widest = max(2, WIDEST_PASS[target.device.type] // batch)
+    lengths: dict[DecodingSettings, float] = {}
     for ladder in (CHAINS, TREES) if grows else (CHAINS,):
-        shapes = dict.fromkeys(
-            decoder.settings.model_copy(
-                update={"tree_nodes": nodes, "draft_tokens": min(depth, decoder.drafter.max_depth)}
-            )
-            for nodes, depth in ladder
-            if nodes < 32 or target.device.type == "cuda"
-        )
-        paths, climb = _paths(replace(decoder, settings=list(shapes)[-1]), prompts), []
+        fitting = [(nodes, min(depth, deepest)) for nodes, depth in ladder if (nodes or depth) < widest]
+        shapes = [decoder.settings.model_copy(update={"tree_nodes": n, "draft_tokens": d}) for n, d in fitting]
+        paths = _paths(replace(decoder, settings=shapes[-1]), prompts) if shapes else []
         for shape in shapes:
             kept = sum(rank <= (shape.tree_nodes or rank) for path in paths for rank in path[: shape.draft_tokens])
-            speeds[shape] = (1 + kept / len(paths)) / round_seconds(replace(decoder, settings=shape), timed)
-            climb.append(speeds[shape])
-            if climb[-1] < 0.85 * max(climb):
-                break
+            lengths[shape] = 1 + kept / len(paths)
+    decoders = [replace(decoder, drafter=None), *(replace(decoder, settings=shape) for shape in lengths)]
+    times = time_rounds(decoders, [list(islice(cycle(prompts), batch))], TIMED_ROUNDS)
+    speeds = {
+        shape: length / taken.mean()
+        for (shape, length), taken in zip([(None, 1), *lengths.items()], times, strict=True)
+    }
     return max(speeds, key=speeds.__getitem__)
 
 

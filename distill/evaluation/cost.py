@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from distill import hardware
@@ -11,13 +12,13 @@ from distill.console import progress
 from distill.corpus.states import OnlineStates
 from distill.corpus.store import Example
 from distill.decoding.loop import Decoder, Reply
+from distill.decoding.timing import drafting_share, time_rounds
 from distill.drafters.base import Drafter
-from distill.evaluation.counters import interval, summarise
+from distill.evaluation.counters import interval, resampled, resampled_sums, summarise
 from distill.evaluation.replay import replay_chains
 from distill.evaluation.sizes import sizes
 from distill.evaluation.suites import spread
 from distill.evaluation.tables import Figures
-from distill.evaluation.timing import drafting_share, resampled_speed, speed, time_rounds
 from distill.settings import DecodingSettings
 from distill.target.loading import Target
 
@@ -110,3 +111,18 @@ class Bench:
         """Prompts with half of their reply, as the average round finds them, from short to long."""
         halves = sorted((reply.prompt + reply.tokens[: len(reply.tokens) // 2] for reply in self.replies), key=len)
         return spread(halves[len(halves) // (2 * count) :], count)
+
+
+def speed(figures: Figures, own: np.ndarray, plain: np.ndarray) -> Figures:
+    """The speed-up of a decoder with these `figures`. Its interval resamples both the prompts and the timed rounds."""
+    return {
+        "round_seconds": float(own.mean()),
+        "break_even_accepted_length": float(own.mean() / plain.mean()),
+        "speedup": figures["accepted_length"] * float(plain.mean() / own.mean()),
+        "speedup_ci": interval(resampled_speed(figures, own) / resampled_speed(None, plain)),
+    }
+
+
+def resampled_speed(figures: Figures | None, times: np.ndarray) -> np.ndarray:
+    """In proportion to tokens per second. Every decoder gets the same draws, so what they share cancels in a ratio."""
+    return (resampled(figures["by_prompt"]) if figures else 1) / resampled_sums(times[:, None].tolist(), seed=1)[:, 0]

@@ -3,14 +3,12 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from distill.decoding.graphs import BURST, Graphs
 from distill.decoding.loop import Decoder
-from distill.evaluation.counters import interval, resampled, resampled_sums
 from distill.sampling import Chance
 
 WARM_TURNS = 2  # untimed, after the prefill: they build kernels and graphs
@@ -24,21 +22,6 @@ def time_rounds(decoders: Sequence[Decoder], batches: Sequence[list[list[int]]],
         taken += zip(*(_turns(decoder, rows, turns) for decoder in decoders), strict=False)
     median = np.median(taken, 0)
     return list(np.where(np.array(taken) > STALL * median, median, taken).T)
-
-
-def speed(figures: dict[str, Any], own: np.ndarray, plain: np.ndarray) -> dict[str, Any]:
-    """The speed-up of a decoder with these `figures`. Its interval resamples both the prompts and the timed rounds."""
-    return {
-        "round_seconds": float(own.mean()),
-        "break_even_accepted_length": float(own.mean() / plain.mean()),
-        "speedup": figures["accepted_length"] * float(plain.mean() / own.mean()),
-        "speedup_ci": interval(resampled_speed(figures, own) / resampled_speed(None, plain)),
-    }
-
-
-def resampled_speed(figures: dict[str, Any] | None, times: np.ndarray) -> np.ndarray:
-    """In proportion to tokens per second. Every decoder gets the same draws, so what they share cancels in a ratio."""
-    return (resampled(figures["by_prompt"]) if figures else 1) / resampled_sums(times[:, None].tolist(), seed=1)[:, 0]
 
 
 def drafting_share(decoder: Decoder, rows: list[list[int]], turns: int) -> float:
