@@ -31,6 +31,7 @@ from distill.formats.export import check_engine, check_export, export
 from distill.hardware import describe
 from distill.objectives.formulas import parse
 from distill.output import Output, locked
+from distill.planning.job import Job, Outline
 from distill.recipe import BUDGETS, Recipe, load_recipe
 from distill.target.loading import load_target
 from distill.training.checkpoint import Checkpoints
@@ -52,6 +53,8 @@ def opened(recipe: Recipe) -> Iterator["Run"]:
     with launched():
         stages = Run(recipe)
         output = stages.output
+        if not output.state.get("trained"):
+            ranks.first(lambda: stages.job.check_disk(output.folder, output.corpus))
         with locked(output.folder):
             output.read()  # again: another process may have held it until now
             output.state.setdefault("id", uuid.uuid4().hex)
@@ -71,12 +74,14 @@ class Run:
         self.family = family_class(init.family if init else recipe.drafter.family or DEFAULT_FAMILY)
         self._check_family(init)
 
-        self.target = target = load_target(recipe.target)
+        self.target = target = load_target(recipe.target, layers=False)
         self.sampler = target.sampler(recipe.sampling)
         say(f"Loaded {target.name} in {str(target.dtype).removeprefix('torch.')} on {describe(target.device)}.")
         serving = self.sampler.temperature
         if "bv" in parse(recipe.loss.name) and (serving == 0 or recipe.loss.temperature not in (None, serving)):
             raise DistillError("`bv` needs a `sampling.temperature` above 0, and no other `loss.temperature`.")
+        if recipe.decoding.tree_nodes and target.tier != "batched":
+            raise DistillError("This target's cache cannot verify trees: remove `decoding.tree_nodes`.")
         first_turns(target, self.suite)
         self.start = init.load(target) if init else None
         self.taps = self.start.taps if self.start else self.family.choose_taps(target, recipe.drafter)
@@ -84,7 +89,8 @@ class Run:
         self.depth = recipe.train.depth or recipe.decoding.draft_tokens
         if self.start and self.depth > self.start.max_depth:
             raise DistillError(f"`drafter.init` proposes at most {self.start.max_depth} tokens, not {self.depth}.")
-        self.stores = recipe.data.states == "stored" or (recipe.data.states == "auto" and target.device.type == "cpu")
+        self.job = Job(recipe, Outline.of(target.settings), target.chat, prompts, target.device.type == "cpu")
+        self.stores = self.job.stores
         self.generation = Generation(self.output.corpus, target, prompts, self.sampler, recipe.data, recipe.seed)
         self.output.require(self.generation.corpus.identity)
 
@@ -123,6 +129,8 @@ class Run:
             if not Checkpoints(output.folder).path.exists():
                 raise DistillError(f"{output.folder} has no checkpoint to go on from. Choose another `output`.")
         examples, source = self.generate()
+        if self.stores:
+            target.unload()
         examples = examples[: output.state.get("examples")]  # a shared corpus may have grown since
         output.note(examples=len(examples), trained=None, evaluated=None)
 
@@ -150,7 +158,7 @@ class Run:
             size = choose_served(drafter, target, mass, recipe.decoding.draft_tokens, trainer.accepted_length)
         reduce(size)
         ranks.first(lambda: save_drafter(drafter, target, self.sampler, recipe.decoding, self.drafter_folder))
-        output.note(trained=budget, replayed=trainer.replay(drafter) if target.tier == "forward" else None)
+        output.note(trained=budget, replayed=trainer.replay(drafter))
         say(f"Saved the best drafter in {self.drafter_folder}.")
 
     def evaluate(self) -> dict[str, Any]:
@@ -165,7 +173,7 @@ class Run:
             report = ranks.first(lambda: read_report(path))
             if ranks.first(path.with_suffix(".html").exists):
                 return report
-        elif replayed := self.output.state.get("replayed"):
+        elif target.tier == "forward" and (replayed := self.output.state.get("replayed")):
             say("This target's cache cannot be rewound, so the report is the replay of the validation split.")
             plain = Decoder(target, self.sampler, target.stop_tokens, None, recipe.decoding)
             about = conditions(name, plain, target, recipe.eval, [], recipe.seed)

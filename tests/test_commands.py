@@ -40,6 +40,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 
 
+@pytest.mark.slow
 def test_the_launcher_runs_a_recipe_under_accelerate_and_reports_mistakes_plainly(recipe):
     done = subprocess.run([ROOT / "launch.sh", recipe, "target.dtype=auto"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

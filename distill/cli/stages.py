@@ -1,9 +1,14 @@
 """The commands that take a recipe."""
 
+import json
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Annotated
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Argument
+from rich.box import SIMPLE
+from rich.console import Console
+from rich.table import Column, Table
+from typer import Argument, Option
 
 from distill.evaluation.tables import print_report
 from distill.recipe import load_recipe
@@ -44,4 +49,35 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
         stages.train()
 
 
-COMMANDS = (run, generate, train)
+def plan(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    devices: Annotated[int | None, Option(min=1, help="Devices like this machine's. Default: its GPUs.")] = None,
+    strategy: Annotated[Literal["ddp", "fsdp2", "zero1", "zero2", "zero3"], Option(case_sensitive=False)] = "ddp",
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON, in bytes and seconds.")] = False,
+) -> None:
+    """Predict memory, disk and time from the target's config, without its weights."""
+    checked = load_recipe(recipe, overrides or ())
+    from distill.planning.job import in_units
+    from distill.planning.plan import Plan
+
+    found = Plan(checked, devices, strategy).figures()
+    if as_json:
+        print(json.dumps(found))
+        return
+    table = Table("", *(Column(name, justify="right") for name in ("Memory per device", "Disk", "Time")), box=SIMPLE)
+    for (stage, memory), disk in zip(found["memory"].items(), found["disk"].values(), strict=True):
+        table.add_row(stage, in_units(memory), in_units(disk), str(timedelta(seconds=found["seconds"][stage])))
+    total = str(timedelta(seconds=sum(found["seconds"].values())))
+    table.add_row("whole run", in_units(found["peak_memory"]), in_units(found["peak_disk"]), total)
+    table.add_row("available here", in_units(found["memory_available"]), in_units(found["disk_available"]))
+    lacking = [name for name in ("memory", "disk") if found[f"peak_{name}"] > found[f"{name}_available"]]
+    Console(markup=False, highlight=False, emoji=False).print(
+        f"{found['target']} on {found['devices']} × {found['hardware']}: about {found['reply_tokens']:,} reply tokens, "
+        f"for a drafter of {found['drafter_weights'] / 1e6:,.0f} million weights.",
+        table,
+        f"It needs more {' and '.join(lacking)} than there is here." if lacking else "It fits on this machine.",
+    )
+
+
+COMMANDS = (run, generate, train, plan)

@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from importlib.util import find_spec
+from importlib import import_module
 
 import torch
 import torch.distributed as dist
 
 from distill import ranks
 from distill.console import console
-from distill.errors import DistillError
+from distill.errors import DistillError, needs
 from distill.files import digest
 
 PATIENCE = timedelta(hours=6)  # the others wait while one process times the drafter, or waits for a shared corpus
@@ -45,8 +45,8 @@ def strategy() -> str:
         key = f"fsdp{env.get('FSDP_VERSION', 1)}"
     elif asked("ACCELERATE_USE_DEEPSPEED"):
         key = f"zero{env.get('ACCELERATE_DEEPSPEED_ZERO_STAGE', 2)}"
-        if not find_spec("deepspeed"):
-            raise DistillError("ZeRO needs DeepSpeed: pip install 'draft-distill[deepspeed]'")
+        with needs("deepspeed", "ZeRO"):
+            import_module("deepspeed")
     if key not in STRATEGIES:
         raise DistillError(f"The launcher asks for {key}, not one of {', '.join(STRATEGIES)}. {configs}")
     # Asked for several processes without a distributed type, accelerate names a meeting place and starts one.

@@ -4,14 +4,14 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from distill import ranks
-from distill.errors import DistillError
+from distill.errors import DistillError, needs
 
 SECTIONS = ("sampling", "drafter", "loss", "train", "decoding")  # the others may hold prompts and servers' addresses
 PRIVATE = {  # by default wandb also takes the console, the command line, the code and the git remote
@@ -27,8 +27,9 @@ class Tracker:
     """Does nothing without a project, and in every process but the first."""
 
     def __init__(self, project: str | None) -> None:
-        if project and not find_spec("wandb"):
-            raise DistillError("`train.wandb` needs wandb: pip install 'draft-distill[wandb]'")
+        if project:
+            with needs("wandb", "`train.wandb`"):
+                import_module("wandb")
         self.project = project
         self.tracker: Any = None
 

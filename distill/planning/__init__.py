@@ -1,0 +1,1 @@
+"""What a recipe will cost, from the target's config alone."""
