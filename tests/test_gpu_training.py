@@ -17,7 +17,6 @@ from distill.objectives.formulas import parse
 from distill.objectives.fused import Objective
 from distill.sampling import Sampler
 from distill.target.loading import Target
-from distill.training.checkpoint import Checkpoints
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -70,13 +69,14 @@ def test_bfloat16_gradients_point_the_way_of_float32_ones(family):
         assert torch.cosine_similarity(found[name].flatten(), gradient.flatten(), 0) > 0.9, name
 
 
-def test_training_in_bfloat16_raises_accepted_length(tmp_path):
+def test_training_in_bfloat16_gets_as_far_as_in_float32():
     shape = {"vocab_size": 24, "spread": 0.08}
-    examples = tiny.examples(tiny.target(**shape), SAMPLER, 128, 24)
-    target = on_device(torch.bfloat16, **shape)
-    made = trainer("eagle3", target, None, examples, noise=1.0, steps=40, batch_tokens=200, learning_rate=0.01)
-    made.run(Checkpoints(tmp_path))
-    assert made.state.best_length > made.state.metrics[0]["accepted_length"] + 0.1
+    examples, losses = tiny.examples(tiny.target(**shape), SAMPLER, 32, 24), []
+    for dtype in (torch.float32, torch.bfloat16):
+        made = trainer("eagle3", on_device(dtype, **shape), None, examples, noise=1.0, steps=30, learning_rate=0.01)
+        losses.append([made.step(examples[:12])["loss"] for _ in range(30)])
+    exact, rounded = losses
+    assert rounded[-1] < 0.7 * rounded[0] and rounded[-1] < exact[-1] + 0.15 * exact[0]
 
 
 @pytest.mark.parametrize("config", ["ddp", "fsdp2", "zero3"])
