@@ -1,5 +1,6 @@
 """A run's output folder. `run.json` in it says what was trained there, so that no run overwrites another."""
 
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -53,6 +54,8 @@ class Output:
                 for key, spent in (state.get("trained") or {}).items():
                     if (asked := getattr(self.recipe.train, key)) is not None and asked < (spent or 0):
                         raise DistillError(f"{self.folder} has trained for {spent:g} {key}. Choose another `output`.")
+            elif "id" in state and all(state["identity"].get(key) == value for key, value in self.identity.items()):
+                self.state = {"id": state["id"]}  # the same run, stopped before its first checkpoint
         elif taken := [name for name in WRITTEN if (self.folder / name).exists()]:
             raise DistillError(
                 f"{self.folder} already holds a '{taken[0]}' that is not a run's. Choose another `output`."
@@ -73,7 +76,7 @@ class Output:
         ranks.first(lambda: write_json(self.path, self.state | {"format": FORMAT, "identity": self.identity}))
 
     def write_recipe(self, **resolved: Any) -> None:
-        self.note()
+        self.note(id=self.state.get("id") or uuid.uuid4().hex)
         text = yaml.safe_dump(self.recipe.model_dump() | resolved, sort_keys=False)
         ranks.first(lambda: write_text(self.folder / "recipe.yaml", text))
 

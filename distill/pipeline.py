@@ -1,7 +1,6 @@
 """The stages of a run, in order: generate, train, evaluate, export. Each resumes where it stopped."""
 
 import time
-import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -57,7 +56,6 @@ def opened(recipe: Recipe) -> Iterator["Run"]:
             ranks.first(lambda: stages.job.check_disk(output.folder, output.corpus))
         with locked(output.folder):
             output.read()  # again: another process may have held it until now
-            output.state.setdefault("id", uuid.uuid4().hex)
             output.write_recipe(sampling=asdict(stages.sampler), versions=versions())
             with stages.tracker.session(output.folder, output.state["id"], recipe.model_dump()):
                 yield stages

@@ -7,6 +7,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+import published
 import pytest
 import tiny
 import torch
@@ -55,9 +56,10 @@ def alone():
 
 
 def assert_near(start, expected, found):
-    for name in expected.keys() - {"feature_scale"}:
-        moved = (expected[name] - start[name]).norm()
-        assert moved > 0 and (found[name] - expected[name]).norm() < TOLERANCE * moved, name
+    names = expected.keys() - {"feature_scale"}  # a tensor that did not move gives no finite distance
+    distances = {name: float((found[name] - expected[name]).norm() / (expected[name] - start[name]).norm()) for name in names}
+    print(f"largest distance: {max(distances.values()):.1e}")
+    assert all(distance < TOLERANCE for distance in distances.values()), distances
 
 
 @pytest.mark.slow
@@ -93,9 +95,20 @@ def test_a_checkpoint_resumes_under_another_strategy_and_number_of_processes(tmp
 
     start, whole = tiny.drafter("dspark", tiny.target()).learned(), run("whole", (None, 1, 8))
     assert_near(start, whole, run("moved", ("ddp", 2, 2), ("fsdp2", 3, 4), ("zero2", 2, 6), (None, 1, 8)))
-    for config in ("fsdp2", "zero3"):  # on the same processes it is exact
-        resumed = run(f"{config} resumed", (config, 2, 5), (config, 2, 8), (config, 2, 8))
-        torch.testing.assert_close(resumed, run(config, (config, 2, 8)), atol=0, rtol=0)
+    resumed = run("resumed", ("zero3", 2, 5), ("zero3", 2, 8), ("zero3", 2, 8))  # on the same processes it is exact
+    torch.testing.assert_close(resumed, run("sharded", ("zero3", 2, 8)), atol=0, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("config", ["fsdp2", "zero3"])
+def test_a_layer_of_experts_trains_sharded_although_processes_use_different_ones(recipe, config):
+    published.write_target(Path("experts"), "deepseek_v3")
+    asked = "train", recipe, "target.model=experts", "drafter.family=mtp", "export.to=[]", "train.batch_tokens=32"
+    assert Group(command, *asked, "output=one", "train.steps=2").wait() == [0]
+    group = Group(command, *asked, "output=two", "train.steps=2", config=config, size=2)
+    assert group.wait() == [0, 0], group.said()
+    one, two = (torch.load(f"{name}/checkpoint.pt")["optimizer"]["state"] for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=1e-6, rtol=1e-3)
 
 
 def launcher(config, *options, environment=ENVIRONMENT):

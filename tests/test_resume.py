@@ -17,6 +17,8 @@ from test_training import trainer
 import distill
 from distill import ranks
 from distill.errors import DistillError
+from distill.pipeline import opened
+from distill.recipe import load_recipe
 from distill.training.checkpoint import Checkpoints
 from distill.training.loop import Trainer
 
@@ -124,20 +126,22 @@ def test_wandb_gets_figures_but_no_text_and_a_resumed_run_is_the_same_run(recipe
     monkeypatch.setattr("sys.argv", ["distill", *private])
     distill.run(recipe, [*private, "output=silent", "train.steps=1"])
     assert not Path("silent/wandb").exists()
+    with opened(load_recipe(recipe, [*private, "train.wandb=team/drafts"])) as stages:
+        stages.generate()
     distill.run(recipe, [*private, "train.wandb=team/drafts"])
     report = distill.run(recipe, [*private, "train.wandb=team/drafts", "train.steps=10"])
     pytest.importorskip("wandb").teardown()
 
     sessions = list(logged_to_wandb(RUN))
     runs = {(r.run.entity, r.run.project, r.run.run_id) for s in sessions for r in s if r.HasField("run")}
-    assert len(sessions) == 2 and runs == {("team", "drafts", json.loads((RUN / "run.json").read_text())["id"])}
+    assert len(sessions) == 3 and runs == {("team", "drafts", json.loads((RUN / "run.json").read_text())["id"])}
     history = [values(r.history.item) for session in sessions for r in session if r.HasField("history")]
     records = [json.loads(line) for line in (RUN / "metrics.jsonl").read_text().splitlines()]
     assert [(row["step"], row.get("loss")) for row in history] == [(row["step"], row.get("loss")) for row in records]
     assert {"alpha/3", "acceptance_by_depth/3", "accepted_length", "tokens_per_second", "memory"} <= set().union(
         *history
     )
-    summary = values(item for r in sessions[1] for item in r.summary.update)
+    summary = values(item for r in sessions[-1] for item in r.summary.update)
     assert summary["report/accepted_length"] == report["accepted_length"] and "report/speedup" in summary
     sent = b"".join(
         path.read_bytes() for path in RUN.glob("wandb/offline-run-*/**/*") if path.is_file() and path.suffix != ".log"

@@ -170,7 +170,9 @@ class Job:
 
 
 def existing(folder: Path) -> Path:
-    return next(path for path in (folder.resolve(), *folder.resolve().parents) if path.exists())
+    """The folder, or what exists of the way to it."""
+    folder = folder.expanduser().resolve()
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def in_units(size: float) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,6 @@ from distill.decoding.loop import PREFILL_TOKENS
 from distill.drafters.copying import LEXICON_ROWS
 from distill.evaluation.suites import load_suite
 from distill.objectives.fused import CHUNK_LOGITS, MIN_CHUNK_ROWS
-from distill.output import Output
 from distill.planning.job import Job, Outline, existing
 from distill.planning.timing import Pace
 from distill.recipe import Recipe
@@ -34,7 +34,7 @@ class Plan:
     def __init__(self, recipe: Recipe, devices: int | None, strategy: str) -> None:
         self.recipe, self.strategy, self.device, data = recipe, strategy, hardware.device(), recipe.data
         self.dtype = hardware.compute_dtype(recipe.target.dtype, self.device)
-        self.output, self.suite, self.b = Output(recipe), load_suite(recipe.eval), self.dtype.itemsize
+        self.suite, self.b = load_suite(recipe.eval), self.dtype.itemsize
         target = self.target = Outline.of(recipe.target)
         chat = Chat.of(load_tokenizer(recipe.target), recipe.target)
         job = self.job = Job(recipe, target, chat, PromptSource(data, self.suite), self.device.type == "cpu")
@@ -75,7 +75,7 @@ class Plan:
             "memory_available": hardware.memory(self.device) // (self.devices if self.device.type == "cpu" else 1),
             "disk": disk,
             "peak_disk": sum(disk.values()),
-            "disk_available": shutil.disk_usage(existing(self.output.corpus)).free,
+            "disk_available": shutil.disk_usage(existing(Path(self.recipe.data.corpus or self.recipe.output))).free,
             "seconds": {"generate": round(tokens / per_second)} | self.seconds(pace, tokens, batch, reading),
         }
 

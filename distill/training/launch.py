@@ -63,12 +63,12 @@ def launched() -> Iterator[None]:
     """Joins the launcher's other processes, if any. Only the first speaks, but for an error that it does not share."""
     strategy()
     store = _join() if "WORLD_SIZE" in os.environ else None
-    console.quiet = ranks.rank() > 0
+    console.quiet |= ranks.rank() > 0
     try:
         yield
     except (DistillError, OSError) as error:
-        console.quiet = False
         if store:
+            console.quiet = False
             with suppress(dist.DistError):  # whoever held the store has left
                 console.quiet = store.add(f"distill/{digest(str(error))}", 1) > 1
         raise
