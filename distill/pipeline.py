@@ -1,5 +1,7 @@
 """The stages of a run, in order: generate, train, evaluate, export. Each resumes where it stopped."""
 
+import ctypes
+import gc
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -15,7 +17,7 @@ from distill.console import say
 from distill.corpus.generate import Generation
 from distill.corpus.prompts import PromptSource
 from distill.corpus.states import OnlineStates, StateSource, StoredStates
-from distill.corpus.store import Example, split
+from distill.corpus.store import Examples, split
 from distill.decoding.loop import Decoder
 from distill.drafters import DEFAULT_FAMILY, family_class
 from distill.errors import DistillError
@@ -94,6 +96,7 @@ class Run:
 
     def all(self) -> dict[str, Any]:
         self.train()
+        _give_back_memory()
         report = self.evaluate()
         self.tracker.report(report)
         self.export()
@@ -107,7 +110,7 @@ class Run:
             )
             say(f"Exported for {engine}. Serve it with:\n  {serving}")
 
-    def generate(self) -> tuple[list[Example], StateSource]:
+    def generate(self) -> tuple[Examples, StateSource]:
         folder = self.output.corpus
         with nullcontext() if folder.resolve() == self.output.folder.resolve() else locked(folder, wait=True):
             examples = self.generation.run(self.taps if self.stores else None)
@@ -129,6 +132,7 @@ class Run:
         examples, source = self.generate()
         if self.stores:
             target.unload()
+        _give_back_memory()
         examples = examples[: output.state.get("examples")]  # a shared corpus may have grown since
         output.note(examples=len(examples), trained=None, evaluated=None)
 
@@ -200,3 +204,11 @@ class Run:
             raise DistillError("`drafter.init` keeps its own vocabulary: remove `drafter.vocabulary`.")
         for engine in recipe.export.to:
             check_engine(engine, family, reduced or bool(init and init.reduced))
+
+
+def _give_back_memory() -> None:
+    """Between stages. glibc keeps what the last one freed, in pieces that the next cannot use."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

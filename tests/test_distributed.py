@@ -57,7 +57,9 @@ def alone():
 
 def assert_near(start, expected, found):
     names = expected.keys() - {"feature_scale"}  # a tensor that did not move gives no finite distance
-    distances = {name: float((found[name] - expected[name]).norm() / (expected[name] - start[name]).norm()) for name in names}
+    distances = {
+        name: float((found[name] - expected[name]).norm() / (expected[name] - start[name]).norm()) for name in names
+    }
     print(f"largest distance: {max(distances.values()):.1e}")
     assert all(distance < TOLERANCE for distance in distances.values()), distances
 
