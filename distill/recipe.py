@@ -216,4 +216,6 @@ def _yaml(text: str | bytes, what: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except (yaml.YAMLError, RecursionError) as error:
-        raise DistillError(f"{what} is not valid YAML: {' '.join(str(error).split())}") from None
+        pasted = "\xa0".encode() in text if isinstance(text, bytes) else "\xa0" in text
+        hint = ". It holds a no-break space, which YAML does not take for a space." * pasted
+        raise DistillError(f"{what} is not valid YAML: {' '.join(str(error).split())}{hint}") from None

@@ -38,6 +38,7 @@ SAVED = {
     "no-suffix": LINES.strip(),
     "array.JSON": json.dumps([{"messages": chat} for chat in CHATS], indent=2),
     "plain.csv": TABLE,
+    "fenced.csv": f"```csv\n{TABLE}```\n",
     "excel.csv": "\ufeff" + TABLE.replace("\n", "\r\n") + ",\r\n",
     "titled.csv": 'sep=;\nOur prompt, exported\n\nPrompt ;id;COMPLETION;\n"Héllo; you, there";1; 007;\n;;;\n'
     '"Two\n""lines""";2;None;\n',
@@ -164,6 +165,7 @@ def test_a_broken_line_is_named(tmp_path, monkeypatch, line, cause):
     ("name", "text", "message"),
     [
         ("a.csv", TABLE + "Yes, or no?,Yes\n", "line 5 has more cells"),
+        ("a.csv", TABLE + "Two\nlines,Yes\n", "line 5 has fewer cells"),
         ("a.csv", TABLE + '"Open,a\nb,c\n', "line 5 is not CSV"),
         ("a.csv", TABLE.encode("cp1252"), "line 2 is not UTF-8"),
         ("a.csv", "prompt,Prompt\na,b", "twice"),

@@ -85,12 +85,13 @@ def test_a_recipe_as_windows_saves_it(tmp_path, encoding):
     [
         ("seed: 1\nseed: 2", "'seed' is given twice"),
         ("target:\n\tmodel: x", "line 2"),
+        ("target:\n  model:\xa0a\n  dtype: auto", "no-break space"),
         ("- a", "keys and values"),
         ("", "target.model"),
     ],
 )
 def test_a_broken_file_is_refused(tmp_path, text, message):
-    (tmp_path / "a.yaml").write_text(text)
+    (tmp_path / "a.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(DistillError, match=message):
         load_recipe(tmp_path / "a.yaml")
 

@@ -151,7 +151,8 @@ def _json(file: IO[str], path: Path, text: str = "") -> Rows:
                     continue
                 if cut and len(text) > ROW_LIMIT:
                     raise _too_long(place) from None
-                raise _not_json(error, place, f" in line {broken}" * (broken > line)) from None
+                where = f" at {error.doc[error.pos : error.pos + 20]!r}" + f" in line {broken}" * (broken > line)
+                raise _not_json(error, place, where) from None
             except (ValueError, RecursionError) as error:
                 raise _not_json(error, place) from None
             yield place, _shallow(row, text[at:end], place)
@@ -163,7 +164,9 @@ def _json(file: IO[str], path: Path, text: str = "") -> Rows:
 def _not_json(error: Exception, place: str, where: str = "") -> DistillError:
     if isinstance(error, RecursionError):
         return DistillError(f"{place} is nested too deeply: the limit is {DEPTH_LIMIT} levels.")
-    return DistillError(f"{place} is not JSON ({getattr(error, 'msg', 'a number is too long')}{where}).")
+    return DistillError(
+        f"{place} is not JSON ({getattr(error, 'msg', 'a number is too long').removesuffix(' at')}{where})."
+    )
 
 
 def _shallow(value: Any, text: str, place: str) -> Any:
@@ -205,9 +208,11 @@ def _table(head: list[str], lines: Iterator[str], path: Path, columns: Collectio
                 return
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise DistillError(f"{place} has more cells than the header. Put text with a {separator!r} in quotes.")
-            if any(cell.strip() for cell in cells):
-                cells = [cell if "\n" in cell else cell.strip(" ") for cell in cells] + [""] * len(names)
-                yield place, dict(zip(names, cells, strict=False))
+            if "".join(cells).strip() in ("", "```"):
+                continue
+            if any(name in columns for name in names[len(cells) :]):
+                raise DistillError(f"{place} has fewer cells than the header. Put text with line breaks in quotes.")
+            yield place, {name: x if "\n" in x else x.strip(" ") for name, x in zip(names, cells, strict=False)}
     except csv.Error as error:
         raise DistillError(
             f"{place} is not CSV ({error}). Check its quotes: one inside text is written twice."
