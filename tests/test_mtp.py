@@ -89,6 +89,7 @@ def test_a_tuned_layer_is_written_back_where_transformers_finds_it(architecture,
     assert load_file(tmp_path / "back" / changed[0]).keys() == load_file(Path(target.name, changed[0])).keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "qwen3_5_text"])
 def test_fine_tuning_raises_accepted_length_and_decoding_stays_lossless(architecture, targets, recipe):
     name = targets(architecture).name

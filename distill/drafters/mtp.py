@@ -38,8 +38,8 @@ SHARED = r"embed_tokens\.|shared_head\.head\."  # copies of the target's tensors
 def delegated(_module: nn.Module, q: Tensor, k: Tensor, v: Tensor, _mask: None, **options: Any) -> tuple[Tensor, None]:
     """Leaves the attending to the layer's caller. Fused kernels want values as wide as keys, which MLA's are not."""
     d, width = q.shape[-1], v.shape[-1]
-    q, v = q * (options["scaling"] * d**0.5), pad(v, (0, d - width)) if d > width else v
-    return options["look"](*(x.transpose(1, 2) for x in (q, k, v)))[..., :width], None
+    q, v = q * (options["scaling"] * d**0.5), pad(v, (0, d - width))
+    return options["look"](*(x.transpose(1, 2).to(v.dtype) for x in (q, k, v)))[..., :width], None
 
 
 AttentionInterface.register("delegated", delegated)
