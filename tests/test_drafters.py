@@ -51,6 +51,12 @@ def assert_decodes_as_it_trains(drafter, batch, anchors):
         logits = [session.first(rows, 4)]
         logits += [session.next(rows, Level(d, batch.tokens[row, at[:, None] + 1 + d])) for d in range(3)]
         torch.testing.assert_close(torch.cat(logits, 1), trained[row[:, 0], at], atol=2e-4, rtol=1e-4)
+        logits = [session.first(rows, 4)]
+        for d in range(3):  # again as the second of a tree's two branches
+            tokens = batch.tokens[row, at[:, None] + 1 + d] * torch.tensor([0, 1])
+            parents, lineage = torch.tensor([[0, min(d, 1)]] * 3), torch.eye(2, dtype=torch.bool).repeat(3, 1, d + 1)
+            logits.append(session.next(rows, Level(d, tokens, parents, lineage))[:, 1:])
+        torch.testing.assert_close(torch.cat(logits, 1), trained[row[:, 0], at], atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("family", "options"), VARIANTS)

@@ -10,9 +10,11 @@ import tiny
 import torch
 from safetensors.torch import load_file
 from test_drafters import assert_decodes_as_it_trains, train
+from test_graphs import facts, replays  # noqa: F401
 
 from distill.corpus.batches import Batch
 from distill.corpus.states import OnlineStates
+from distill.decoding.loop import Decoder
 from distill.errors import DistillError
 from distill.formats.checkpoint import Stored, save_drafter
 from distill.sampling import Sampler
@@ -55,6 +57,15 @@ def test_an_import_decodes_as_it_trains(kind, family, taps, tmp_path):
     examples = tiny.examples(target(), Sampler(), 3)
     batch = Batch.of(examples, OnlineStates(target(), taps))
     assert_decodes_as_it_trains(drafter, batch, tiny.all_anchors(batch, examples))
+
+
+@pytest.mark.parametrize("kind", ["speculators", "z-lab"])
+def test_an_import_drafts_inside_a_graph_as_outside(kind, tmp_path, replays):  # noqa: F811
+    drafter = Stored(published.write(tmp_path, kind)).load(target()).freeze(torch.float32)
+    decoder = Decoder(target(), Sampler(0.0), set(), drafter, DecodingSettings(draft_tokens=3), 4)
+    eager, count = decoder.generate(tiny.prompts(3), 12, tiny.chance()), replays()
+    assert facts(decoder.generate(tiny.prompts(3), 12, tiny.chance())) == facts(eager)
+    assert count
 
 
 @pytest.mark.parametrize("kind", ["original", "speculators", "z-lab", "deepseek"])

@@ -1,10 +1,13 @@
 """Attention from anchors against one plain mask, the memory that it holds, and positions far into a context."""
 
+import shutil
+
 import peer
 import pytest
 import tiny
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._pytree import tree_map_only
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
@@ -65,6 +68,16 @@ def test_both_ways_to_attend_equal_the_plain_one(queries, own, causal, window, m
     ):
         assert set(tiles[:count].tolist()) <= set(allowed[:most].tolist())
     assert window or mask.full_kv_num_blocks.any()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.filterwarnings("error:flex_attention called without")
+@torch.no_grad()
+def test_the_compiled_kernel_attends_rightly_on_a_cpu_where_it_has_no_backward_pass():
+    for look in LOOKS:
+        inputs = tree_map_only(torch.Tensor, torch.detach, problem(*look))
+        torch.testing.assert_close(attention.in_tiles(*inputs), attention.in_pieces(*inputs))
 
 
 @each_look

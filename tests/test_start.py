@@ -59,7 +59,11 @@ def share_copied(family, tied, start, gap):
     return float(((repeated - new).argmax(-1) == torch.tensor(phrase[2:])).float().mean())
 
 
-@pytest.mark.parametrize(("tied", "gap"), [(True, 10), (False, 10), pytest.param(False, 30_000, marks=pytest.mark.slow)], ids=["tied", "untied", "far"])
+@pytest.mark.parametrize(
+    ("tied", "gap"),
+    [(True, 10), (False, 10), pytest.param(False, 30_000, marks=pytest.mark.slow)],
+    ids=["tied", "untied", "far"],
+)
 @pytest.mark.parametrize("family", ["eagle3", "dspark"])
 def test_an_untrained_drafter_continues_a_repeat(family, tied, gap):
     assert share_copied(family, tied, "copying", gap) > 0.6

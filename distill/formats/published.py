@@ -21,6 +21,7 @@ ONLY = {  # options that would change the logits without leaving a tensor behind
     "projector_type": ("dspark",),
     "use_aux_hidden_state": (True,),
     "is_neox_style": (True,),
+    "use_gemma_norm": (False,),
     "partial_rotary_factor": (1,),
     "logit_scale": (1,),
     "output_multiplier": (1,),
