@@ -70,7 +70,9 @@ class Stored:
 
     def _open(self) -> None:
         if not (path := find_file(self.name, "config.json")):
-            raise DistillError(f"'{self.name}' holds no config.json. A run keeps its drafter in the folder 'drafter'.")
+            raise DistillError(
+                f"'{self.name}' is no folder or hub name with a config.json. A run keeps its drafter in 'drafter'."
+            )
         config = self._flat = self.config = read_json(path)
         if notes := config.get("distill"):
             check_format(notes.get("format"), FORMAT, path)
