@@ -70,6 +70,15 @@ def test_both_ways_to_attend_equal_the_plain_one(queries, own, causal, window, m
     assert window or mask.full_kv_num_blocks.any()
 
 
+@each_look
+def test_recomputing_gives_the_plain_gradients(queries, own, causal, window, monkeypatch):
+    monkeypatch.setattr(attention, "LONG", 1)
+    inputs = problem(queries, own, causal, window, length=200)
+    leaves = [inputs[0], *inputs[1], *inputs[2]]
+    outputs = attention.in_pieces(*inputs), plainly(*inputs)
+    torch.testing.assert_close(*((x, *torch.autograd.grad(x.sin().sum(), leaves)) for x in outputs))
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.filterwarnings("error:flex_attention called without")

@@ -3,14 +3,14 @@
 No mask of all queries by all keys is ever formed, so memory grows linearly with the length of an example.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
-from torch.utils.checkpoint import checkpoint
 
 KeysValues = tuple[Tensor, Tensor]  # each [..., kv heads, d]
 LONG = 2048  # context length from which a GPU attends in one sparse kernel, and a CPU recomputes in the backward pass
@@ -52,21 +52,53 @@ def in_pieces(
     pieces = [(row, part) for row, positions in enumerate(marked) for part in positions.split(size) if len(part)]
     sizes = [len(part) for _, part in pieces]
     before = torch.cat(marked).to(q.device)[:, None].expand(-1, queries)
-    spans = before[..., None] if earliest is None else torch.stack([before, earliest], -1)
-    keys, values = (x.unbind() for x in context)
+    spans = (before[..., None] if earliest is None else torch.stack([before, earliest], -1)).split(sizes)
 
-    def piece(end: int, span: Tensor, q: Tensor, own_k: Tensor, own_v: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        key, span = torch.arange(end, device=q.device), span.flatten(0, 1)
+    def piece(index: int, q: Tensor, own_k: Tensor, own_v: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        key, span = torch.arange(len(k), device=q.device), spans[index].flatten(0, 1)
         seen = key < span if earliest is None else (key < span[:, :1]) & (key >= span[:, 1:])
         visible = torch.cat([seen, torch.kron(torch.eye(len(q), dtype=torch.bool, device=q.device), among_own)], 1)
-        k, v = (torch.cat([x[:end], y.flatten(0, 1)]).transpose(0, 1)[None] for x, y in ((k, own_k), (v, own_v)))
+        k, v = (torch.cat([x, y.flatten(0, 1)]).transpose(0, 1)[None] for x, y in ((k, own_k), (v, own_v)))
         return attend(q.flatten(0, 1)[None], k, v, visible[None, None])[0].unflatten(0, (-1, queries))
 
-    run: Callable = partial(checkpoint, piece, use_reentrant=False) if anchors.shape[1] >= LONG else piece
-    attended = []
-    for (row, positions), *parts in zip(pieces, *(x.split(sizes) for x in (spans, q, *own)), strict=True):
-        attended.append(run(int(positions[-1]), *parts, keys[row], values[row]))
-    return torch.cat(attended)
+    def cut(q: Tensor, own_k: Tensor, own_v: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Views of each piece's share."""
+        keys, values = k.unbind(), v.unbind()
+        for (row, positions), *parts in zip(pieces, *(x.split(sizes) for x in (q, own_k, own_v)), strict=True):
+            yield *parts, keys[row][: int(positions[-1])], values[row][: int(positions[-1])]
+
+    if anchors.shape[1] >= LONG:
+        return _Recomputed.apply(piece, cut, q, *own, *context)
+    return torch.cat([piece(index, *parts) for index, parts in enumerate(cut(q, *own, *context))])
+
+
+class _Recomputed(torch.autograd.Function):
+    """Keeps no piece's mask, and computes each again for its gradient.
+
+    Results go straight into whole tensors. A checkpoint for each piece leaves small allocations between ever larger
+    freed ones, and the process then grows faster than the length.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, piece: Callable, cut: Callable, *inputs: Tensor) -> Tensor:
+        ctx.piece, ctx.cut, attended = piece, cut, torch.empty_like(inputs[0])
+        ctx.save_for_backward(*inputs)
+        for index, (parts, (out, *_)) in enumerate(zip(cut(*inputs), cut(attended, *inputs[1:]), strict=True)):
+            out.copy_(piece(index, *parts))
+        return attended
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        totals = [torch.zeros_like(x, dtype=torch.float32) for x in inputs]
+        shares = zip(ctx.cut(*inputs), ctx.cut(*totals), ctx.cut(outer, *inputs[1:]), strict=True)
+        for index, (parts, sums, (given, *_)) in enumerate(shares):
+            leaves = [x.detach().requires_grad_() for x in parts]
+            with torch.enable_grad():
+                attended = ctx.piece(index, *leaves)
+            for total, gradient in zip(sums, torch.autograd.grad(attended, leaves, given), strict=True):
+                total += gradient
+        return None, None, *totals
 
 
 def in_tiles(
