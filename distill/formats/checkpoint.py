@@ -76,6 +76,8 @@ class Stored:
         config = self._flat = self.config = read_json(path)
         if notes := config.get("distill"):
             check_format(notes.get("format"), FORMAT, path)
+            if notes.get("engine") == "llama.cpp":
+                raise DistillError(f"'{self.name}' is an export for llama.cpp. Name the drafter that it was made from.")
             # Whoever wrote this file must not decide that the target's own code may run.
             self.target = {key: value for key, value in notes["target"].items() if key != "trust_remote_code"}
             self.notes, family = notes | {"target": self.target}, notes["family"]
