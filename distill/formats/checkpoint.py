@@ -22,7 +22,6 @@ from distill.sampling import Sampler
 from distill.settings import DecodingSettings
 from distill.target.loading import Target
 from distill.target.pretrained import find_file
-from distill.target.tensors import weight_files
 
 FORMAT = 1
 LAYOUTS = {"eagle3": "eagle3", "dflash": "block", "dspark": "block", "mtp": "mtp", "standalone": "standalone"}
@@ -59,10 +58,6 @@ class Stored:
         if name != IN_TARGET:
             with self._understanding():
                 self._open()
-
-    def folder(self) -> Path:
-        """Where its config and weights lie."""
-        return weight_files(self.name)[0].parent
 
     def load(self, target: Target) -> Drafter:
         with self._understanding() if self.family in ON_TAPS else nullcontext():
