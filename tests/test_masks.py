@@ -37,6 +37,7 @@ QUIRKS = {  # a template, and the prompt and the reply that it makes of a questi
     "always prompts": (LOOP + "</s>{% endfor %}<s>a:", "A</s>"),
     "the next speaker ends a turn": (LOOP + "{% endfor %}{{ '<s>a:' * add_generation_prompt }}", "A<s>"),
     "prompts with an open thought": (LOOP + "</s>{% endfor %}{{ '<s>a:<think>' * add_generation_prompt }}", "A</s>"),
+    "closes a tag before the end": (LOOP + "<s>x</s>{% endfor %}{{ '<s>a:' * add_generation_prompt }}", "A<s>x</s>"),
     "none": (None, "A</s>"),
 }
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
@@ -146,6 +147,17 @@ def test_a_tool_call_gives_the_same_tokens_however_it_is_written(turns, calling)
     assert turns(row, writes=["No</s>", "B</s>"]) == [[(first, "No</s>")], [(second, "B</s>")]]
     plain = turns(row, chat(tiny.TEMPLATE), notes=(notes := Counter()))
     assert plain[0][0][1] == '{"name": "add", "arguments": {"x": 1}}</s>' and "tool definitions" in next(iter(notes))
+
+
+def test_calls_get_ids_and_are_written_out_where_the_template_would_lose_them(turns):
+    row = [user("Q"), {"from": "function_call", "value": '{"name": "add"}'}, {"from": "observation", "value": "2"}]
+    ending = "</s>{% endfor %}{{ '<s>a:' * add_generation_prompt }}"
+    by_id = (
+        LOOP + "{% for c in m.tool_calls %}{{ c.function.name }} {{ c.id }}{% endfor %}{{ m.tool_call_id }}" + ending
+    )
+    assert turns([*row, assistant("A")], chat(by_id))[0][1][0].endswith("a:add c00001000</s><s>t:2c00001000</s><s>a:")
+    only_for_null = LOOP + "{{ m.tool_calls if m.content is none }}" + ending
+    assert turns(row, chat(only_for_null))[0][0][1] == '{"name": "add", "arguments": {}}</s>'
 
 
 def test_the_targets_own_thinking_is_dropped_from_later_prompts_as_in_serving(turns):

@@ -4,7 +4,7 @@ import json
 import subprocess
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import llama
@@ -95,12 +95,12 @@ def test_a_server_killed_in_mid_run_loses_and_repeats_nothing(tmp_path, gguf, mo
 
 
 @contextmanager
-def stand_in(answer):
-    """Lists the model `tiny`, and answers a completion with `answer(request)`: a status and a body."""
+def stand_in(answer, name="tiny"):
+    """Lists one model, and answers a completion with `answer(request)`: a status and a body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send(200, {"data": [{"id": "tiny"}]})
+            self.send(200, {"data": [{"id": name}]})
 
         def do_POST(self):
             self.send(*answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
@@ -154,3 +154,12 @@ def test_a_wrong_answer_stops_generation(tmp_path, unloaded, monkeypatch, answer
     with stand_in(lambda _: answer) as url, pytest.raises(DistillError, match=message):
         generation(tmp_path, server=url).run(None)
     assert not Corpus(tmp_path / "corpus", {}).shards
+
+
+@pytest.mark.parametrize(
+    ("name", "passes"), [("tiny", False), ("tiny-instruct-Q4_0", False), ("a/Tiny.Q4_K_M.gguf", True)]
+)
+def test_only_a_quantised_copy_may_differ_as_much_as_a_fine_tune(monkeypatch, name, passes):
+    monkeypatch.setattr(served.Server, "_agreement", lambda _: 0.75)
+    with stand_in(None, name) as url, nullcontext() if passes else pytest.raises(DistillError, match="75%"):
+        assert served.Server(url, tiny.target(), 1, True).model == name

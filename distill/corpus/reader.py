@@ -149,9 +149,20 @@ def _prompt(shape: str, values: dict[str, Any], place: str) -> Prompt:
         given.insert(0, {"role": "system", "content": system})
     if not any(message["role"] == "user" and message["content"].strip() for message in given):
         raise Unusable(place, "no user message to reply to")
+    _pair_calls(given)
     end = max(at for at, message in enumerate(given, 1) if message["role"] != "assistant")
     tools = [_tool(tool, place) for tool in _listed(values.get("tools") or [], place)]
     return Prompt(given[:end], place, category, tuple(_text(turn, place) for turn in later), given[end:], tools)
+
+
+def _pair_calls(messages: list[Message]) -> None:
+    """Calls and their results get the ids that they would have in serving, since some templates demand them."""
+    unanswered: list[Any] = []
+    for at, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered = [call.setdefault("id", f"c{at:05}{number:03}") for number, call in enumerate(calls)]
+        elif message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.pop(0))
 
 
 def _messages(value: Any, role: str, place: str) -> list[Message]:

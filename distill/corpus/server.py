@@ -28,8 +28,9 @@ PROBES = (
 )
 PROBE_TOKENS = 32
 # The share of the server's greedy tokens that are the target's own first choice. Rounding costs the same weights a few
-# in a hundred. Quantisation costs as much as a fine-tune does, so a quantised copy must bear the target's name.
-AGREEMENT, NAMED_AGREEMENT = 0.92, 0.6
+# in a hundred. Quantisation costs as much as a fine-tune does, so a quantised copy must be named as one.
+AGREEMENT, QUANTISED_AGREEMENT = 0.92, 0.6
+QUANTISED = r"(gguf|ud|bnb|quantized)*(i?q\d|awq|gptq|(nv|mx)?fp[48]|int[48]|nf4|w[48]a|[48]bit)"
 
 
 class Server:
@@ -114,7 +115,8 @@ class Server:
             names = {str(card["id"]): f"{card['id']} {card.get('root') or ''}" for card in listed["data"]}
         except (LookupError, TypeError):
             raise DistillError(f"The server at {self.client.url} does not list its models.") from None
-        named = {name: _letters(target.name.rpartition("/")[2]) in _letters(text) for name, text in names.items()}
+        copy = re.compile(re.escape(_letters(target.name.rpartition("/")[2])) + QUANTISED)
+        named = {name: bool(copy.search(_letters(text))) for name, text in names.items()}
         if target.name in names and not self.compares:
             say(f"The server lists {target.name}. Its weights are not compared, as the target's are not loaded.")
             self.model = target.name
@@ -125,10 +127,11 @@ class Server:
             found[name] = self._agreement()
         self.model = max(found, key=found.__getitem__, default="")
         share = found.get(self.model, 0)
-        if share < (NAMED_AGREEMENT if named.get(self.model) else AGREEMENT):
+        if share < (QUANTISED_AGREEMENT if named.get(self.model) else AGREEMENT):
             raise DistillError(
                 f"The server at {self.client.url} does not serve {target.name}: of the greedy tokens of its "
-                f"'{self.model}', {share:.0%} are the target's. A quantised copy must bear the target's name."
+                f"'{self.model}', {share:.0%} are the target's. "
+                "Name a quantised copy after the target and then its format, as in NAME-Q4_K_M or NAME-AWQ."
             )
         say(f"The server's '{self.model}' agrees with the target on {share:.0%} of its greedy tokens.")
         if not self.sends_ids:

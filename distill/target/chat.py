@@ -17,6 +17,8 @@ Messages = list[Message]
 Tools = Sequence[dict[str, Any]]
 MARK, THOUGHT = "\ue000", "\ue001"  # private-use characters, to find where a template puts things
 USER, REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
+CALLS = [{"id": "call00001", "type": "function", "function": {"name": "zq_probe", "arguments": {}}}]
+CALL = {"role": "assistant", "content": "", "tool_calls": CALLS}
 OURS = ("conversation", "messages", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
 
 
@@ -86,7 +88,7 @@ class Chat:
             if "tool_calls" not in reply:
                 opened = before[_shared(before, marked) :]  # `<think>`, say
                 return reply["content"].removeprefix(opened) + end
-            before = text[: _shared(marked, text)]
+            before = re.sub(r"[<\[][^<>\[\]\s]*\Z", "", text[: _shared(marked, text)])  # not half of a tag
         return text[len(before) :].removesuffix(trailing) if trailing is not None else text[len(before) :] + end
 
     @cached_property
@@ -94,7 +96,9 @@ class Chat:
         """What the target writes to end a turn, and what the template adds to it: None if it omits the end itself."""
         if self.tokenizer.chat_template:
             after = self._render([USER, REPLY], prompting=False).partition(MARK)[2]
-            if end := self._special.search(after):
+            added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.content.strip()]
+            unbroken = re.match(rf"\S*?{re.escape(self.tokenizer.eos_token or MARK)}", after)  # may close other tags
+            if end := unbroken or self._special.search(after) or _any_of(added).search(after):
                 return after[: end.end()], after[end.end() :]
             if end := self._special.match(self._render([USER, REPLY, USER]).partition(MARK)[2]):
                 return end[0], None  # the next speaker's token ends the turn
@@ -117,9 +121,13 @@ class Chat:
         return "zq_probe" in self._probe([USER], [tool])
 
     @cached_property
+    def _shows_calls(self) -> bool:
+        text = self._probe([USER, CALL], prompting=False)
+        return not text or "zq_probe" in text
+
+    @cached_property
     def _special(self) -> re.Pattern[str]:
-        added = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        return re.compile("|".join(map(re.escape, sorted(added, key=len, reverse=True))) or "(?!)")
+        return _any_of([token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special])
 
     def _separated(self, message: Message) -> Message:
         """Moves reasoning that stands in the content to its own key."""
@@ -133,7 +141,7 @@ class Chat:
         """Templates differ in the key of reasoning. One that knows no tool calls gets them as text."""
         if thought := message.get("reasoning_content"):
             message = message | {"reasoning": thought, "thinking": thought}
-        if message.get("tool_calls") and "tool_calls" not in str(self.tokenizer.chat_template):
+        if message.get("tool_calls") and message is not CALL and not self._shows_calls:
             calls = [json.dumps(call.get("function", call), ensure_ascii=False) for call in message["tool_calls"]]
             message = message | {"content": "\n".join(filter(None, [message["content"], *calls]))}
         return message
@@ -159,6 +167,10 @@ class Chat:
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=not self.tokenizer.chat_template, verbose=False)
+
+
+def _any_of(texts: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def _shared(one: str, other: str) -> int:
