@@ -1,8 +1,9 @@
 """Decoding and evaluating with a drafter, from Python. The commands `complete` and `eval` are thin shells on this."""
 
+import json
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,8 +55,12 @@ class Speculator:
 
     def stream(self, prompt: str | Messages, max_new_tokens: int = 192, seed: int = 0) -> Iterator[Completion]:
         """The completion so far, after each round. Its text only ever grows."""
+        text = ""
         for reply, began in self._run([prompt], max_new_tokens, seed):
-            yield self._completion(reply, began)
+            so_far = self._completion(reply, began)
+            # Some tokenizers garble a whole run of bytes while its last character is incomplete.
+            text = so_far.text if reply.finish_reason else max(so_far.text, text, key=len)
+            yield replace(so_far, text=text)
 
     def generate(self, prompt: str | Messages, max_new_tokens: int = 192, seed: int = 0) -> Completion:
         return self.generate_batch([prompt], max_new_tokens, seed)[0]
@@ -63,7 +68,9 @@ class Speculator:
     def generate_batch(
         self, prompts: Sequence[str | Messages], max_new_tokens: int = 192, seed: int = 0
     ) -> list[Completion]:
-        replies = self._run(prompts, max_new_tokens, seed)
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise DistillError("`generate_batch` takes a list of prompts. For one prompt, call `generate`.")
+        replies = self._run(prompts := list(prompts), max_new_tokens, seed)
         done = {reply.index: self._completion(reply, began) for reply, began in replies if reply.finish_reason}
         return [done[index] for index in range(len(prompts))]
 
@@ -75,8 +82,7 @@ class Speculator:
 
     def _run(self, prompts: Sequence[str | Messages], limit: int, seed: int) -> Iterator[tuple[Reply, float]]:
         request = validate(RequestSettings, {"max_new_tokens": limit, "seed": seed})
-        chats = [[{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt for prompt in prompts]
-        encoded = [self.target.chat.prompt(chat) for chat in chats]
+        encoded = [self.target.chat.prompt(_chat(prompt)) for prompt in prompts]
         decoder = self.fastest(len(prompts)) if prompts else self.decoder
         began = time.perf_counter()
         for reply in decoder.stream(encoded, request.max_new_tokens, Chance(request.seed, self.target.device)):
@@ -111,9 +117,13 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
         known = {key: known[key] for key in ("system", "template_args") if key in known} | {"model": str(target)}
     elif not known:
         raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
+    elif where.get("trust_remote_code"):
+        raise DistillError(
+            f"To run a target's own code, name it with --target. This drafter names {known.get('model')}."
+        )
     model = load_target(validate(TargetSettings, known | where | {"dtype": dtype}))
     as_trained = notes and target is None and not (model.settings.quantize or "adapter" in where)
-    if as_trained and notes["target_traits"]["weights"] != model.fingerprint:
+    if as_trained and notes.get("target_traits", {}).get("weights") != model.fingerprint:
         say(f"The weights of {model.name} have changed since this drafter was trained.")
 
     proposer, identity = stored.load(model) if stored else FREE_DRAFTERS[name], name
@@ -130,3 +140,15 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
 
 def _take(given: dict[str, Any], section: type[Settings]) -> dict[str, Any]:
     return {key: given.pop(key) for key in section.model_fields if key in given}
+
+
+def _chat(prompt: Any) -> Messages:
+    chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    whole = isinstance(chat, list) and chat and all(isinstance(m, dict) and "role" in m for m in chat)
+    if not whole or not all(m.get("content") is not None or m.get("tool_calls") for m in chat):
+        raise DistillError(f"A prompt is a string, or a list of messages with a role and content, not {prompt!r:.80}.")
+    try:
+        json.dumps(chat, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise DistillError("The prompt is not valid UTF-8 text.") from None
+    return chat

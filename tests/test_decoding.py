@@ -1,7 +1,11 @@
+import copy
+
 import pytest
 import tiny
 import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
+import distill
 from distill.decoding.loop import Decoder
 from distill.drafters.ngram import Ngram
 from distill.drafters.standalone import Standalone
@@ -120,3 +124,40 @@ def test_a_gain_is_judged_prompt_by_prompt():
     before, after = (summarise([Counters(100, [20 * i + extra], 0) for i in range(8)]) for extra in (0, 5))
     assert after["accepted_length"] < before["accepted_length_ci"][1]
     assert gain(after, before) == pytest.approx([0.05] * 3)
+
+
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+LONG = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+POSITIONAL = {
+    "mpt": {"d_model": 32, "n_heads": 4, "n_layers": 2},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    "llama4_text": SMALL | {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 2, "no_rope_layers": [1, 0]},
+    "phi3": SMALL | {"original_max_position_embeddings": 24, "rope_parameters": LONG},
+}
+
+
+@pytest.mark.parametrize("architecture", POSITIONAL)
+def test_targets_whose_positions_depend_on_the_cache_or_the_pass(architecture):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(
+        architecture, vocab_size=12, eos_token_id=1, pad_token_id=None, **POSITIONAL[architecture]
+    )
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for matrix in (x for x in model.parameters() if x.ndim > 1):
+        matrix.data.normal_(0, 0.3)
+    target, prompts = Target(copy.deepcopy(model), tiny.tokenizer(), "tiny"), tiny.prompts(3, 12)
+    assert target.tier == ("batched" if architecture == "phi3" else "single")
+    replies = Decoder(target, GREEDY, set(), Ngram(), batch_size=3).generate(prompts, 24, tiny.chance())
+    assert [r.tokens for r in replies] == [
+        tiny.plain_greedy(model, p, min(24, target.position_limit - len(p))) for p in prompts
+    ]
+
+
+@pytest.mark.parametrize(
+    "prompts", ["Hello", None, [None], [["hi"]], [{"role": "user"}], [[{"role": "user"}]], ["a\udcff"], [[]]]
+)
+def test_what_is_no_list_of_prompts_is_refused(prompts):
+    speculator = distill.Speculator("none", tiny.target(), Decoder(tiny.target(), GREEDY, set()))
+    with pytest.raises(DistillError):
+        speculator.generate_batch(prompts, 2)
+    assert len(speculator.generate_batch(iter(["a", [{"role": "user", "content": "b"}]]), 2)) == 2

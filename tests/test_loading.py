@@ -150,6 +150,8 @@ def test_layers_that_a_device_map_puts_elsewhere(target_folder):
     assert target.model.model.layers[1].mlp.up_proj.weight.is_meta
     assert target.fingerprint == tiny.target().fingerprint and target.tier == "batched"
     assert_is(target, tiny.model())
+    target.unload()
+    assert_is(target, tiny.model())
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3", "gpt2"])

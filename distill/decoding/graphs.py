@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from distill.console import say
 from distill.decoding.round import Outcome, Rounds
 from distill.target.model import LanguageModel
 from distill.target.static import static
@@ -38,7 +39,9 @@ class Graphs:
         rounds = self.rounds
         needed = max(FEWEST_SLOTS, longest + count * (rounds.depth + 1) + rounds.overhang)
         shape = min(len(rounds.anchors), _power_of_two(rows)), min(rounds.slots, _power_of_two(needed))
-        return [self._run(shape) for _ in range(count)]
+        device = rounds.target.device
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            return [self._run(shape) for _ in range(count)]
 
     def _run(self, shape: tuple[int, int]) -> Outcome:
         eager = partial(self._static_round, *shape)
@@ -51,7 +54,12 @@ class Graphs:
         if not self.capturable or self.runs[shape] <= WARM_UP:
             return eager()
         if shape not in self.graphs:
-            self.graphs[shape] = self._capture(eager)
+            try:
+                self.graphs[shape] = self._capture(eager)
+            except RuntimeError as error:  # a capture runs nothing, so nothing is lost
+                say(f"Decoding without CUDA graphs: {str(error).splitlines()[0]}")
+                self.capturable = False
+                return eager()
         return _copy(self.graphs[shape]())
 
     def _static_round(self, rows: int, slots: int) -> Outcome:
@@ -62,7 +70,7 @@ class Graphs:
         """Records a round without running it. Each replay overwrites the same outcome."""
         graph = torch.cuda.CUDAGraph()
         graph.register_generator_state(self.rounds.chance.generator)
-        with torch.cuda.graph(graph, self.pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self.pool, torch.cuda.Stream(), capture_error_mode="thread_local"):
             outcome = eager()
         self.pool = graph.pool()
 
@@ -85,6 +93,9 @@ class HostWatch(TorchDispatchMode):
         name = operation.overloadpacket.__name__
         if name in ("index", "index_put_", "index_put"):  # only a mask among the indices gives a dynamic shape
             reads = any(index is not None and index.dtype == torch.bool for index in args[1])
+        elif "grouped_mm" in name:  # experts: where it is not native, a capture would copy their weights for each token
+            x = args[0]
+            reads = not (x.is_cuda and x.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10))
         else:
             reads = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags))
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]

@@ -49,7 +49,7 @@ class Decoder:
         if self.target.tier == "forward" and self.drafter:
             raise DistillError("This target's cache cannot be rewound, so it cannot verify drafts in this decoder.")
         if self.target.tier == "single" and self.drafter and self.settings.tree_nodes:
-            raise DistillError("This target has recurrent layers, which verify chains but not trees.")
+            raise DistillError("This target's cache, as that of recurrent layers, verifies chains but not trees.")
         if self.drafter and self.settings.draft_tokens > self.drafter.max_depth:
             raise DistillError(f"This drafter proposes at most {self.drafter.max_depth} tokens in a round.")
 

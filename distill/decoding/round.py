@@ -142,7 +142,7 @@ class Rounds:
     def _lap(self, part: str | None) -> None:
         if self.clock is not None:
             if self.anchors.is_cuda:
-                torch.cuda.synchronize()
+                torch.cuda.synchronize(self.anchors.device)
             now = time.perf_counter()
             if part:
                 self.clock[part] = self.clock.get(part, 0.0) + now - self._lapped

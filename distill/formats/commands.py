@@ -81,7 +81,7 @@ class Serving:
             words += ["--speculative-num-steps", str(depth), "--speculative-eagle-topk", "1"]
         if pairing.family == "dspark":
             words += ["--speculative-dspark-block-size", str(depth)]
-        if 0 < (limit := pairing.config.get("max_position_embeddings") or 0) < pairing.target.position_limit:
+        if 0 < (limit := pairing.config.get("max_position_embeddings") or 0) < pairing.target.served_positions:
             words += ["--context-length", str(limit)]  # or it refuses to start
         return words
 

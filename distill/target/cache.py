@@ -104,6 +104,24 @@ class SlotCache(Cache):
         return self.end, 0
 
 
+class ScatteredCache(SlotCache):
+    """For a check at load. It leaves a gap before the tokens of its third pass, and misstates its length, so that a
+    model fails if it takes positions from the cache rather than from its inputs, as ALiBi does."""
+
+    GAP = 600
+    passes = 0
+
+    def open(self, rows: slice, count: int, offset: int = 0, lineage: Tensor | None = None) -> Tensor:
+        self.passes += 1
+        if self.passes < 3:
+            return super().open(rows, count)
+        own = torch.ones(len(self.length), count, count, dtype=torch.bool, device=self.length.device).tril()
+        return super().open(rows, count, self.GAP, torch.nn.functional.pad(own, (self.GAP, 0)))
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.past << 40
+
+
 class StockCache:
     """transformers' own cache, for targets whose layers hold more than keys and values. One row only."""
 

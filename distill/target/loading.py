@@ -52,15 +52,9 @@ class Target(LanguageModel):
                 model = load_model(self.settings, self.dtype, self.device)
             if Ends.of(model).fingerprint != self.fingerprint:
                 raise DistillError(f"The weights of {self.name} changed while they were in use.")
-            for layer, kept in (
-                (model.get_input_embeddings(), self.embedding),
-                (model.get_output_embeddings(), self.head.weight),
-            ):
-                if (
-                    (weight := getattr(layer, "weight", None)) is not None
-                    and weight.shape == kept.shape
-                    and weight.dtype == kept.dtype
-                ):
+            ends = model.get_input_embeddings(), model.get_output_embeddings()
+            for weight, kept in zip((layer.weight for layer in ends), (self.embedding, self.head.weight), strict=True):
+                if (weight.shape, weight.dtype, weight.device) == (kept.shape, kept.dtype, kept.device):
                     weight.data = kept  # drafters hold these already
             self.attach(model)
         return self._model

@@ -11,7 +11,7 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 
 from distill.errors import DistillError
 from distill.target.attention import fold_heads
-from distill.target.cache import ATTENTION_KINDS, SlotCache, StockCache
+from distill.target.cache import ATTENTION_KINDS, ScatteredCache, SlotCache, StockCache
 from distill.target.head import Head, find_head
 
 Tier = Literal["batched", "single", "forward"]
@@ -36,7 +36,10 @@ class LanguageModel:
         """What can be known without the layers."""
         self.config, self.embedding, self.head = config.get_text_config(decoder=True), embedding, head
         self.device, self.dtype = embedding.device, embedding.dtype
-        self.position_limit: int = getattr(self.config, "max_position_embeddings", None) or NO_LIMIT
+        self.served_positions: int = getattr(self.config, "max_position_embeddings", None) or NO_LIMIT
+        self.position_limit, rope = self.served_positions, getattr(self.config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":  # one token further, and transformers turns all others differently
+            self.position_limit = rope["original_max_position_embeddings"]
         kinds, options = get_layer_types_and_kwargs(self.config)
         self.windows = {k: o.get("sliding_window", 0) for k, o in zip(kinds, options, strict=True) if k != "dummy"}
         self._probe = torch.arange(3, 27, device=self.device).view(2, 12) * 7 % len(head)
@@ -114,7 +117,8 @@ class LanguageModel:
     def tier(self) -> Tier:
         """How this model can decode: in ragged batches, one row at a time, or only forwards, without drafts."""
         self.model.eval()  # a failure to load the layers must not pass for one to rewind
-        if set(self.windows) <= ATTENTION_KINDS and self._rewinds(self._probe_cache, [3, 1]):
+        caches = self._probe_cache, ScatteredCache(2, 16 + ScatteredCache.GAP, self.device)
+        if set(self.windows) <= ATTENTION_KINDS and all(self._rewinds(cache, [3, 1]) for cache in caches):
             return "batched"
         return "single" if self._rewinds(StockCache(self.config, 4), [2]) else "forward"
 
