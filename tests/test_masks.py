@@ -232,3 +232,10 @@ def test_real_tool_chats_train_each_reply_once(thinker, name):
     calls = text.count('"from": "function_call"') + text.count('"type": "tool_call"')
     replies = sum(map(text.count, ('"from": "gpt"', '"from": "function_call"', '"role": "assistant"')))
     assert (said.count("<call>"), said.count("</s>")) == (calls, replies) and calls > 10
+
+
+def test_template_arguments_cannot_replace_the_template(capsys):
+    with pytest.raises(DistillError, match="cannot set 'chat_template'"):
+        chat(template_args={"chat_template": "x"})
+    chat(template_args={"enable_thinkng": False})
+    assert "does not use 'enable_thinkng'" in capsys.readouterr().err

@@ -1,19 +1,20 @@
-"""From a file, folder, glob or hub name to its rows, one at a time, each with its place."""
+"""From a file, folder, glob or hub name to its rows, one at a time, each with its place.
 
-import bz2
+`datasets` reads the hub. Its JSON and CSV readers name no line, hold an array whole and guess types, so ours do those.
+"""
+
 import csv
 import glob
-import gzip
 import io
 import json
-import lzma
 import re
-import zlib
 from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
+
+import fsspec
 
 from distill.console import say
 from distill.errors import DistillError
@@ -47,7 +48,9 @@ def rows(source: str | Path, columns: Collection[str], training: bool = True) ->
     for file in files:
         try:
             yield from _file(file, columns)
-        except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
+        except DistillError:
+            raise
+        except Exception as error:  # each decompressor has its own
             raise DistillError(f"Cannot read {file}: {error}") from None
 
 
@@ -79,7 +82,9 @@ def _file(path: Path, columns: Collection[str]) -> Rows:
     if kind in (".parquet", ".arrow"):
         yield from _arrow(path, kind)
         return
-    with io.TextIOWrapper(_open(path), "utf-8-sig", "surrogateescape") as file:
+    with io.TextIOWrapper(
+        fsspec.filesystem("file").open(str(path), compression="infer"), "utf-8-sig", "surrogateescape"
+    ) as file:
         if kind not in (".csv", ".tsv", ".txt"):
             yield from _json(file, path)
             return
@@ -94,15 +99,6 @@ def _file(path: Path, columns: Collection[str]) -> Rows:
                     yield f"{path}, line {number}", {"text": line.rstrip()}
         elif head:
             yield from _table(head, lines, path, columns)
-
-
-def _open(path: Path) -> Any:
-    if (suffix := path.suffix.lower()) == ".zst":
-        import pyarrow
-
-        return pyarrow.input_stream(str(path), "zstd")
-    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-    return openers.get(suffix, open)(path, "rb")
 
 
 def _utf8(text: str, path: Path, line: int) -> str:

@@ -19,7 +19,15 @@ MARK, THOUGHT = "\ue000", "\ue001"  # private-use characters, to find where a te
 USER, REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}
 CALLS = [{"id": "call00001", "type": "function", "function": {"name": "zq_probe", "arguments": {}}}]
 CALL = {"role": "assistant", "content": "", "tool_calls": CALLS}
-OURS = ("conversation", "messages", "tools", "tokenize", "add_generation_prompt", "continue_final_message")
+OURS = (
+    "chat_template",
+    "conversation",
+    "messages",
+    "tools",
+    "tokenize",
+    "add_generation_prompt",
+    "continue_final_message",
+)
 
 
 class Refused(DistillError):
@@ -36,7 +44,9 @@ class Chat:
     def of(cls, tokenizer: Any, settings: TargetSettings) -> "Chat":
         for name in settings.template_args:
             if name in OURS:
-                raise DistillError(f"`target.template_args` cannot set '{name}', which comes from the data.")
+                raise DistillError(
+                    f"`target.template_args` cannot set '{name}', which the target or the data supplies."
+                )
             if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
                 say(f"Warning: the target's chat template does not use '{name}' of `target.template_args`.")
         return cls(tokenizer, settings.system, settings.template_args)
