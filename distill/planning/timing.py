@@ -48,7 +48,7 @@ class Pace:
         cache.length += context
 
         def seconds(work: Callable[[], object]) -> float:
-            times = []
+            times: list[float] = []
             while len(times) < 3 or (len(times) < 9 and sum(times) < 0.3):
                 began = time.perf_counter()
                 work()
