@@ -1,6 +1,6 @@
 """Peak memory of `distill train` on examples of 8k, 16k and 32k tokens, all of them trained on, for a tiny target.
 
-python eval/long_context.py                 # about ten minutes on one core
+python eval/long_context.py                 # about five minutes on one core
 python eval/long_context.py 256 512 1024    # other lengths; prints, and leaves the results alone
 
 Each run is a process of its own: it computes the states, fits the start, validates and takes one step. Memory is

@@ -165,6 +165,16 @@ def test_weights_that_were_cut_short_are_refused(kind, file, kept, tmp_path):
         logits(tmp_path)
 
 
+@pytest.mark.parametrize("key", ["target", "target_traits", "sampling", "decoding"])
+def test_damaged_notes_are_refused(key, tmp_path):
+    save_drafter(tiny.drafter("standalone", target()), target(), Sampler(), DecodingSettings(), tmp_path / "a")
+    config = json.loads((tmp_path / "a" / "config.json").read_text())
+    config["distill"][key] = [1]
+    (tmp_path / "a" / "config.json").write_text(json.dumps(config))
+    with pytest.raises(DistillError, match=f"distill.{key}"):
+        Stored(str(tmp_path / "a"))
+
+
 def test_a_config_names_its_target_but_cannot_allow_code(tmp_path, target_folder):
     verifier = {"verifier": {"name_or_path": str(target_folder), "trust_remote_code": True}}
     stored = Stored(published.write(tmp_path / "a", "speculators", {"speculators_config": verifier}))

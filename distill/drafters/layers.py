@@ -68,8 +68,8 @@ class Shape:
             rms_norm_eps=1e-6,
             # With this base the slower half of the rotary dimensions turns less than a radian over the target's whole
             # context, so that it can match tokens at any distance.
-            rope_theta=float(max(10_000, target.position_limit**2)),
-            max_position_embeddings=target.position_limit,
+            rope_theta=float(max(10_000, target.served_positions**2)),
+            max_position_embeddings=target.served_positions,
         )
 
 

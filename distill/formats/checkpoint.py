@@ -73,6 +73,9 @@ class Stored:
             check_format(notes.get("format"), FORMAT, path)
             if notes.get("engine") == "llama.cpp":
                 raise DistillError(f"'{self.name}' is an export for llama.cpp. Name the drafter that it was made from.")
+            for key in ("target", "target_traits", "sampling", "decoding"):
+                if not isinstance(notes.get(key), dict):
+                    raise KeyError(f"distill.{key}")
             # Whoever wrote this file must not decide that the target's own code may run.
             self.target = {key: value for key, value in notes["target"].items() if key != "trust_remote_code"}
             self.notes, family = notes | {"target": self.target}, notes["family"]

@@ -62,7 +62,7 @@ def read_shape(config: Config, taps: Sequence[int], target: LanguageModel) -> Sh
         raise ValueError("`layer_types` must name every layer")
     frequencies(shape.head_dim, shape.rope_theta, shape.rope_scaling, target.device)  # fails now, if at all
     # Published drafters often state their training length, past which engines would not let them draft.
-    return replace(shape, max_position_embeddings=max(shape.max_position_embeddings, target.position_limit))
+    return replace(shape, max_position_embeddings=max(shape.max_position_embeddings, target.served_positions))
 
 
 def write_weights(drafter: TappedDrafter, folder: Path, always_head: bool) -> None:
