@@ -15,7 +15,7 @@ from distill.target.chat import Chat
 from distill.target.ends import Ends
 from distill.target.linear import compile_pointwise, pack_linears
 from distill.target.model import LanguageModel
-from distill.target.pretrained import load_config, load_model, load_tokenizer, loading, resolved, skeleton  # noqa: F401
+from distill.target.pretrained import load_model, load_tokenizer, resolved, skeleton
 from distill.target.quantization import precision
 
 
