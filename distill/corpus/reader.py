@@ -212,7 +212,7 @@ def _message(given: Message, place: str) -> Iterator[Message]:
 def _call(given: Any, place: str) -> dict[str, Any]:
     call = _lowered(given, place)
     function = _lowered(call.get("function", call), place)
-    arguments = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "input", "parameters") if function.get(key)), {})
     try:
         arguments = parse_json(arguments, place) if isinstance(arguments, str) else arguments
     except DistillError:  # models do write such calls, and logs keep them

@@ -60,7 +60,7 @@ class StoredStates:
 
         Every process calls this and takes a share.
         """
-        shards = examples.index["shard"]
+        shards = examples.entries["shard"]
         lacking = ranks.gather([shard for shard in np.unique(shards).tolist() if not self._is_whole(shard)])[0]
         mine = lacking[ranks.rank() :: ranks.size()]
         with progress("Computing states") as update:

@@ -46,11 +46,11 @@ class Example:
 class Examples(Sequence[Example]):
     """Examples whose tokens stay on disk until they are asked for."""
 
-    def __init__(self, folder: Path, index: np.ndarray) -> None:
-        self.folder, self.index = folder, index
+    def __init__(self, folder: Path, entries: np.ndarray) -> None:
+        self.folder, self.entries = folder, entries
 
     def __len__(self) -> int:
-        return len(self.index)
+        return len(self.entries)
 
     @overload
     def __getitem__(self, which: int) -> Example: ...
@@ -58,15 +58,15 @@ class Examples(Sequence[Example]):
     def __getitem__(self, which: slice | np.ndarray) -> "Examples": ...
     def __getitem__(self, which: Any) -> Any:
         if isinstance(which, slice | np.ndarray):
-            return Examples(self.folder, self.index[which])
-        group, offset, shard, length, _ = self.index[which].item()
+            return Examples(self.folder, self.entries[which])
+        group, offset, shard, length, _ = self.entries[which].item()
         with _opened(self.folder, shard) as file:
             tokens, trained = (file.get_slice(name)[offset : offset + length].clone() for name in ("tokens", "trained"))
         return Example(tokens, trained, group, shard, offset)
 
     @property
     def trained_tokens(self) -> int:
-        return int(self.index["trained"].sum(dtype=np.int64))
+        return int(self.entries["trained"].sum(dtype=np.int64))
 
 
 class Corpus:
@@ -172,8 +172,8 @@ def split(examples: Examples, share: float) -> tuple[Examples, Examples]:
         starts = (example.trained[1:] & ~example.trained[:-1]).nonzero()
         return digest(example.tokens[: int(starts[-1]) + 1].tolist())
 
-    groups = np.unique(examples.index["group"])  # hashes, so the smallest are a random choice
-    held = np.isin(examples.index["group"], groups[: max(1, round(share * len(groups)))])
+    groups = np.unique(examples.entries["group"])  # hashes, so the smallest are a random choice
+    held = np.isin(examples.entries["group"], groups[: max(1, round(share * len(groups)))])
     prompts = set(map(asked, examples[held]))
     training = examples[~held & np.fromiter((asked(example) not in prompts for example in examples), bool)]
     if not training:
