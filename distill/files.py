@@ -9,6 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from distill.errors import DistillError
 
 
@@ -29,6 +31,8 @@ def atomic(path: Path) -> Iterator[Path]:
         if scratch.is_dir():
             _remove(path)
         scratch.replace(path)
+    except SafetensorError as error:  # a full disk, say
+        raise OSError(f"Cannot write {path}: {error}") from None
     finally:
         _remove(scratch)
 

@@ -9,7 +9,7 @@ import tiny
 import torch
 import transformers
 from engine import Engine
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from test_drafters import VARIANTS
 from tokenizers import normalizers
 from transformers import AutoConfig, AutoTokenizer
@@ -21,6 +21,7 @@ from distill.drafters.layers import Shape, rotate
 from distill.drafters.session import Level
 from distill.drafters.standalone import Standalone, prune
 from distill.errors import DistillError
+from distill.files import atomic
 from distill.formats import export as formats_export
 from distill.formats import gguf
 from distill.formats.checkpoint import Stored, save_drafter
@@ -360,3 +361,16 @@ def test_heads_are_ones_that_engines_run(width, theirs, ours):
     target = SimpleNamespace(head=Head(torch.empty(0, width)), attention=theirs, position_limit=4096)
     shape = Shape.of(target)
     assert (shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim) == ours
+
+
+def test_an_export_leaves_out_the_system_prompt(target_folder, tmp_path):
+    target = load_target(TargetSettings(model=str(target_folder), dtype="float32", system="Our secret."))
+    save_drafter(tiny.drafter("eagle3", target), target, Sampler(), DecodingSettings(), tmp_path / "ours")
+    formats_export.export(str(tmp_path / "ours"), "vllm", tmp_path / "out")
+    assert "Our secret." in (tmp_path / "ours/config.json").read_text()
+    assert not any(b"Our secret." in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+def test_tensors_that_cannot_be_written_give_a_plain_error(tmp_path):
+    with pytest.raises(OSError, match="Cannot write"), atomic(tmp_path / "weights") as scratch:
+        save_file({"x": torch.ones(1)}, scratch / "no" / "folder")

@@ -25,3 +25,8 @@ def main() -> None:
     except (DistillError, OSError) as error:
         say(f"Error: {error}")
         sys.exit(2)
+    except RuntimeError as error:
+        if type(error).__name__ != "OutOfMemoryError":  # torch's, which this module does not import
+            raise
+        say(f"Error: {str(error).split('. Of the allocated')[0]}. `distill plan` shows what each stage needs.")
+        sys.exit(2)

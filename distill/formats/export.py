@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from distill.console import say
 from distill.drafters.base import Drafter
@@ -69,6 +69,7 @@ def export(
         pairing = _saved(drafter, target, sampler, decoding, scratch / "ours")
         pairing.check(engine)
         notes = pairing.config.pop("distill") | {"engine": engine}
+        notes["target"].pop("system", None)  # exports get published
         if source := stored.notes.get("converted_from") if stored.notes else _public(name):
             notes["converted_from"] = source
         (staged := scratch / "export").mkdir()
@@ -163,6 +164,8 @@ def _scratch(out: Path) -> Iterator[Path]:
     scratch.mkdir(parents=True)
     try:
         yield scratch
+    except SafetensorError as error:
+        raise OSError(f"Cannot write into {out}: {error}") from None
     finally:
         shutil.rmtree(scratch)
         if new and not any(out.iterdir()):

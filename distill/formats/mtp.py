@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -11,6 +12,7 @@ from distill.drafters.mtp import Mtp, tensor_pattern
 from distill.errors import DistillError
 from distill.formats.checkpoint import IN_TARGET
 from distill.target.loading import Target
+from distill.target.pretrained import loading
 from distill.target.tensors import SCALE, WEIGHTS, quantised, read_tensors, refuse, weight_files
 
 
@@ -35,6 +37,11 @@ def write_back(drafter: Mtp, target: Target, folder: Path) -> None:
     refuse(name, "it has no place for these tensors of the MTP layer", new.keys() - old.keys())
     for key in [key for key in new if key + SCALE in old]:
         new[key], new[key + SCALE] = quantised(new[key], old[key].dtype, target.config)
+    if not Path(name).is_dir():  # loading fetched neither the licence nor a processor's files
+        with loading(name):
+            snapshot_download(
+                name, revision=revision, ignore_patterns=["*/*", "*.safetensors", "*.bin", "*.pt*", "*.gguf"]
+            )
     for path in shards[0].parent.iterdir():  # the shards, their index, the configs and the tokenizer
         if path.is_file() and path not in holders:
             shutil.copyfile(path, folder / path.name)
