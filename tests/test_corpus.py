@@ -311,3 +311,22 @@ def test_sources_are_mixed_by_weight_and_a_long_one_is_sampled_evenly(tmp_path, 
     assert Counter(name for name, _ in mixed) == {"a": 10, "b": 30} and len(set(map(tuple, mixed))) == 40
     assert len({int(i) // 200 for name, i in mixed if name == "a"}) == 5
     assert len(set(map(tuple, read([a, b])))) == 1030
+
+
+def test_the_same_weights_under_another_config_do_not_share_a_corpus(tmp_path):
+    generation(tmp_path, tokens=20).run(None)
+    stretched = tiny.model(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4})
+    target = Target(stretched, tiny.tokenizer(), "tiny")
+    assert target.fingerprint == tiny.target().fingerprint
+    with pytest.raises(DistillError, match="target config"):
+        generation(tmp_path, target=target, tokens=20)
+
+
+def test_an_evaluation_prompt_is_left_out_under_any_system_prompt(tmp_path):
+    def written(name, *rows):
+        (tmp_path / name).write_text("\n".join(json.dumps({"prompt": text, "system": system}) for text, system in rows))
+        return str(tmp_path / name)
+
+    suite = read_prompts(written("eval.jsonl", ("a", "Be brief."), ("b", None)))
+    source = written("train.jsonl", ("a", None), ("a", "Be kind."), ("b", "Be brief."), ("c", "Be brief."), ("d", None))
+    assert {p.messages[-1]["content"] for p in PromptSource(DataSettings(source=source), suite).prompts} == {"c", "d"}

@@ -358,7 +358,7 @@ def test_the_command_finds_the_target_or_is_told_it(tmp_path, target_folder):
     [(576, (9, 3, 64), (9, 3, 64)), (5120, (24, 4, 256), (40, 8, 128)), (2560, (32, 32, 80), (40, 40, 64))],
 )
 def test_heads_are_ones_that_engines_run(width, theirs, ours):
-    target = SimpleNamespace(head=Head(torch.empty(0, width)), attention=theirs, position_limit=4096)
+    target = SimpleNamespace(head=Head(torch.empty(0, width)), attention=theirs, served_positions=4096)
     shape = Shape.of(target)
     assert (shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim) == ours
 

@@ -28,6 +28,9 @@ SHAPES = {
     "alpaca": lambda m: {"instruction": m[0]["content"], "input": "", "output": m[1]["content"]},
     "completion": lambda m: {"prompt": m[0]["content"], "completion": m[1]["content"]},
     "completion messages": lambda m: {"prompt": m[:1], "completion": m[1:]},
+    "packed completion": lambda m: {"prompt": json.dumps(m[:1]), "completion": json.dumps(m[1:])},
+    "with an id": lambda m: {"conversation": "c-001", "prompt": m[0]["content"], "response": m[1]["content"]},
+    "with a count": lambda m: {"messages": 4, "question": m[0]["content"], "answer": m[1]["content"]},
     "question": lambda m: {"question": m[0]["content"], "answer": m[1]["content"]},
 }
 LINES = "".join(json.dumps({"messages": chat}, ensure_ascii=False) + "\n" for chat in CHATS)

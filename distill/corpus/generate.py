@@ -29,6 +29,7 @@ from distill.sampling import Chance, Sampler
 from distill.settings import DataSettings
 from distill.target.loading import Target
 from distill.target.model import States
+from distill.target.quantization import weight_bytes
 
 SELF_WRITTEN_TOKENS = 1_000_000
 MOST_PASSES = 8  # replies to each prompt of a source
@@ -54,6 +55,7 @@ class Generation:
             prompts = known
         identity = {
             "target weights": target.fingerprint,
+            "target config": f"{digest(target.behaviour):x}",
             "chat template": template,
             "stop tokens": sorted(target.stop_tokens),
             "sampler": asdict(sampler),
@@ -213,9 +215,14 @@ class Generation:
         slots = min(self.max_length, prompt + source.turns * self.data.max_new_tokens)
         _, kv_heads, d = target.attention
         row = slots * 2 * config.num_hidden_layers * kv_heads * d * target.dtype.itemsize
-        return fitting_rows(row, target.size * target.dtype.itemsize, target.device)
+        if target.device.type == "cpu":
+            return fitting_rows(row, target.size * target.dtype.itemsize, target.device)
+        held = Counter[torch.device]()  # the weights may be quantised, or spread over GPUs with their layers' caches
+        for weight in target.model.parameters():
+            held[weight.device] += 0 if weight.is_meta else weight_bytes(weight)
+        return fitting_rows(row // len(held), max(held.values()), target.device)
 
 
-def fitting_rows(row_bytes: int, weight_bytes: int, device: torch.device) -> int:
-    free, on_cpu = hardware.memory(device) - weight_bytes, device.type == "cpu"
+def fitting_rows(row_bytes: int, taken: int, device: torch.device) -> int:
+    free, on_cpu = hardware.memory(device) - taken, device.type == "cpu"
     return max(1, min(128 if on_cpu else 512, int(free * (1 / 16 if on_cpu else 1 / 2) // row_bytes)))

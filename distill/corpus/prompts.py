@@ -138,15 +138,15 @@ class PromptSource:
         lengths = {len(asked) for asked in banned}
         for prompt in (prompt for name in names for prompt in stream(name, data.columns, self._notes, data.rows)):
             asked = _asked(prompt)
-            starts = (0, 1) if prompt.messages[0]["role"] == "system" else (0,)
-            if any(asked[start : start + length] in banned for start in starts for length in lengths):
+            if any(asked[:length] in banned for length in lengths):
                 self._notes["rows dropped: they are also evaluation prompts"] += 1
                 continue
             rest = [*prompt.later_turns, *prompt.tools, *(prompt.ending if data.replies == "given" else [])]
             self._hash.add([prompt.messages, rest] if rest else prompt.messages)
             if len(self._groups) < 2:
                 self._groups.add(_group(prompt))
-            text = "".join([*asked, *prompt.later_turns, *map(str, prompt.tools)])
+            given = (str(m.get("ids", m["content"])).strip() for m in prompt.messages if m["role"] != "assistant")
+            text = "".join([*given, *prompt.later_turns, *map(str, prompt.tools)])
             self.longest = max(self.longest, text[: 1 << 20], key=len)
             self.turns = max(self.turns, sum(message["role"] == "assistant" for message in prompt.conversation))
             yield prompt
@@ -169,7 +169,9 @@ class _ListHash:
 
 
 def _asked(prompt: Prompt) -> tuple[str, ...]:
-    return tuple(str(m.get("ids", m["content"])).strip() for m in prompt.messages if m["role"] != "assistant")
+    """A question is the same under another system prompt."""
+    asking = (m for m in prompt.messages if m["role"] not in ("assistant", "system", "developer"))
+    return tuple(str(m.get("ids", m["content"])).strip() for m in asking)
 
 
 def _group(prompt: Prompt) -> int:

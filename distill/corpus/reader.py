@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -89,6 +90,10 @@ def stream(
             notes["rows read without `data.columns`: they have none of them"] += 1
         shapes = [key for key in SHAPES if present.intersection(own.get(key, ()))]  # a mapping decides the shape
         shapes = shapes or [key for key in SHAPES if present.intersection(names[key])]
+        beside_another = "messages" in values and any(key in values for key in shapes if key != "messages")
+        if beside_another and not isinstance(_unpacked(values["messages"], place), list):  # an id, or a count
+            del values["messages"]
+        values |= {key: _spoken(values[key], place) for key in ("prompt", "completion") if key in values}
         if "prompt" in filled and "input" not in own:  # it is whole, unlike an instruction
             values.pop("input", None)
         if not shapes and not (present.intersection(names["input"]) and present.intersection(names["completion"])):
@@ -245,6 +250,19 @@ def _tokens(values: dict[str, Any], place: str) -> Message:
 def _unpacked(value: Any, place: str) -> Any:
     """Tables, and many files, hold a list as a string of JSON."""
     return parse_json(value, place) if isinstance(value, str) and re.match(r"\s*\[\s*[\[\]{\"]", value) else value
+
+
+def _spoken(value: Any, place: str) -> Any:
+    """A cell that holds messages as JSON. Any other JSON is the user's text."""
+    with suppress(DistillError):
+        listed = _unpacked(value, place)
+        if (
+            isinstance(listed, list)
+            and listed
+            and all(isinstance(m, dict) and {"role", "content"} <= set(m) for m in listed)
+        ):
+            return listed
+    return value
 
 
 def _listed(value: Any, place: str) -> list[Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distill.sampling import Chance, Sampler
+from distill.sampling import Chance, Sampler, likeliest
 from distill.target.static import peek
 
 
@@ -99,11 +99,11 @@ class StepSession(Session):
             logits = self.next(rows, Level(index - 1, tokens[-1])) if index else self.first(rows, depth)
             if sampler:
                 drawn_from.append(sampler.probs(logits))
-            tokens.append(self.ids(chance.draw(drawn_from[-1]) if sampler else logits.argmax(-1)))
+            tokens.append(self.ids(chance.draw(drawn_from[-1]) if sampler else likeliest(logits)))
             if self.confidence:
                 # Lossless, because a token's fate depends on the tokens before it, never on its own value.
-                likeliest = (drawn_from[-1] if sampler else logits.float().softmax(-1)).amax(-1)
-                reach.append((likeliest if self.acceptance is None else self.acceptance) * (reach[-1] if reach else 1))
+                top = (drawn_from[-1] if sampler else logits.float().softmax(-1)).amax(-1)
+                reach.append((top if self.acceptance is None else self.acceptance) * (reach[-1] if reach else 1))
                 if not peek(reach[-1] >= self.confidence, True):
                     break
         q = torch.cat(drawn_from, 1) if sampler else None

@@ -10,6 +10,7 @@ from distill.drafters.base import Drafter
 from distill.target.cache import SlotCache
 from distill.target.linear import FrozenLinear
 from distill.target.loading import Target
+from distill.target.quantization import weight_bytes
 
 
 @torch.no_grad()
@@ -31,7 +32,10 @@ def sizes(drafter: object, target: Target) -> dict[str, dict[str, int]]:
         session.observe(row, tokens, states.taps, tokens[:, 0] + 2)
     return {
         "parameters": {"drafter": sum(x.numel() for x in own.values()), "target": target.size},
-        "weight_bytes": {"drafter": sum(map(_bytes, own.values())), "target": sum(map(_bytes, theirs.values()))},
+        "weight_bytes": {
+            "drafter": sum(map(weight_bytes, own.values())),
+            "target": sum(map(weight_bytes, theirs.values())),
+        },
         "kv_bytes_per_token": {"drafter": _per_token(getattr(session, "cache", None)), "target": _per_token(cache)},
     }
 
@@ -40,12 +44,6 @@ def _weights(model: nn.Module, *others: Tensor) -> dict[int, Tensor]:
     """By address, so that tied ones count once. Packed and quantised ones, which have none, are never tied."""
     packed = [x for m in model.modules() if isinstance(m, FrozenLinear) for x in (m.matrix, m.bias) if x is not None]
     return {id(x) if x.is_mkldnn else x.data_ptr() or id(x): x for x in (*model.parameters(), *packed, *others)}
-
-
-def _bytes(x: Any) -> int:
-    if hasattr(x, "__tensor_flatten__"):  # a quantised tensor, made of plain ones
-        return sum(_bytes(getattr(x, part)) for part in x.__tensor_flatten__()[0])
-    return x.numel() * x.element_size()
 
 
 def _per_token(cache: Any) -> int:

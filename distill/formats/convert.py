@@ -51,7 +51,7 @@ def convert(
         config, tensors = assistant.read(staged, config)
     back = shutil.copytree(ours, ours.with_name("back"), ignore=shutil.ignore_patterns(WEIGHTS))
     save_file({name: x.contiguous() for name, x in tensors.items()}, back / WEIGHTS, {"format": "pt"})
-    write_json(back / "config.json", config | {"distill": notes})
+    write_json(back / "config.json", config | {"distill": notes | {"engine": None}})  # in our own layout again
     return Stored(str(back)).load(target)
 
 

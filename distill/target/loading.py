@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import re
 from dataclasses import fields
 from typing import Any
 
@@ -17,6 +18,10 @@ from distill.target.linear import compile_pointwise, pack_linears
 from distill.target.model import LanguageModel
 from distill.target.pretrained import load_model, load_tokenizer, resolved, skeleton
 from distill.target.quantization import precision
+
+BEHAVIOUR = (
+    r"rope_parameters|^sliding_window$|^layer_types$|softcap|logits?_scal|multiplier|norm_eps|per_tok|^hidden_act"
+)
 
 
 class Target(LanguageModel):
@@ -73,6 +78,12 @@ class Target(LanguageModel):
         """The settings that a drafter carries, to load this target again. Trust is given anew each time."""
         local = {"dtype", "device_map", "trust_remote_code"}
         return self.settings.model_dump(exclude=local, exclude_defaults=True) | {"revision": self.revision}
+
+    @property
+    def behaviour(self) -> dict[str, Any]:
+        """The config's values that change what the same weights compute."""
+        stated = self.config.to_dict().items()
+        return {key: value for key, value in stated if value and re.search(BEHAVIOUR, key)}
 
     def traits(self) -> dict[str, Any]:
         """What an export needs to know about the target without loading it."""

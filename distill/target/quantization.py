@@ -97,3 +97,9 @@ def precision(config: Any, settings: TargetSettings, dtype: torch.dtype) -> str:
 def _stated(config: Any) -> dict[str, Any]:
     stated = getattr(config, "quantization_config", None) or {}
     return stated if isinstance(stated, dict) else stated.to_dict()
+
+
+def weight_bytes(x: Any) -> int:
+    if hasattr(x, "__tensor_flatten__"):  # a quantised tensor, made of plain ones
+        return sum(weight_bytes(getattr(x, part)) for part in x.__tensor_flatten__()[0])
+    return x.numel() * x.element_size()
