@@ -72,13 +72,11 @@ PYTHON
     processes=${PROCESSES:-$found}
     if [[ $processes == 1 && $strategy == ddp ]]; then
       unset MASTER_ADDR WORLD_SIZE
-      how=(--num_machines 1 --mixed_precision no --dynamo_backend no)
-    else
-      how=(--config_file "$root/recipes/accelerate/$strategy.yaml")
+      strategy=single
     fi
     # Unless told, accelerate gives a process one thread. --quiet keeps its own traceback away from the run's error.
     threads=${OMP_NUM_THREADS:-$((threads > processes ? threads / processes : 1))}
-    exec accelerate launch --quiet "${how[@]}" --num_processes "$processes" \
+    exec accelerate launch --quiet --config_file "$root/recipes/accelerate/$strategy.yaml" --num_processes "$processes" \
       --num_cpu_threads_per_process "$threads" -m distill run "$@"
     ;;
 esac

@@ -24,7 +24,7 @@ from distill.errors import DistillError
 from distill.evaluation.live import first_turns
 from distill.evaluation.page import write_report
 from distill.evaluation.report import build_report, conditions, versions
-from distill.evaluation.suites import load_suite
+from distill.evaluation.suites import load_suite, some
 from distill.evaluation.tables import read_report
 from distill.files import digest
 from distill.formats.checkpoint import Stored, save_drafter
@@ -68,8 +68,9 @@ class Run:
         self.recipe, self.output = recipe, Output(recipe)
         self.drafter_folder = self.output.folder / "drafter"
         self.tracker = Tracker(recipe.train.wandb)
-        self.suite = load_suite(recipe.eval)
-        prompts = PromptSource(recipe.data, self.suite)
+        whole = load_suite(recipe.eval.model_copy(update={"limit": None}))
+        self.suite = some(whole, recipe.eval.limit or len(whole))
+        prompts = PromptSource(recipe.data, whole, self.suite)
         init = Stored(recipe.drafter.init) if recipe.drafter.init else None
         self.family = family_class(init.family if init else recipe.drafter.family or DEFAULT_FAMILY)
         self._check_family(init)
@@ -165,7 +166,12 @@ class Run:
 
     def evaluate(self) -> dict[str, Any]:
         recipe, target, path = self.recipe, self.target, self.output.folder / "report.json"
-        asked = digest(recipe.eval.model_dump(), [repr(prompt) for prompt in self.suite], str(target.dtype))
+        asked = digest(
+            recipe.eval.model_dump(),
+            recipe.decoding.model_dump(),
+            [repr(prompt) for prompt in self.suite],
+            str(target.dtype),
+        )
         name = str(self.drafter_folder)
 
         def written() -> int | None:

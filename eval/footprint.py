@@ -37,10 +37,10 @@ def size(folder):
     return total
 
 
-def measure(arguments):
+def measure(arguments, kept=None):
     """Peak resident memory as the kernel counts it. By stage, and for the disk, it is sampled five times a second."""
     with tempfile.TemporaryDirectory() as scratch:
-        output, log = Path(scratch, "run"), Path(scratch, "log")
+        output, log = Path(kept or scratch, "run"), Path(scratch, "log")
         with log.open("w") as file:
             child = subprocess.Popen([*DISTILL, "run", *arguments, f"output={output}"], stdout=file, stderr=file)
         process, disk, memory, seconds, before = psutil.Process(child.pid), 0, {}, {}, time.monotonic()
@@ -66,7 +66,8 @@ def measure(arguments):
 
 def planned(arguments):
     plan = json.loads(subprocess.check_output([*DISTILL, "plan", *arguments, "output=runs/unused", "--json"]))
-    measured = measure(arguments)
+    (ROOT / "runs").mkdir(exist_ok=True)
+    measured = measure(arguments, tempfile.mkdtemp(prefix="footprint-", dir=ROOT / "runs"))
     error = {key: round(plan[key] / measured[key] - 1, 3) for key in ("peak_memory", "peak_disk")}
     return {"recipe": " ".join(arguments), "plan": plan, "measured": measured, "error": error}
 

@@ -173,3 +173,11 @@ def test_the_python_interface(recipe):
     assert speculator.evaluate("eval.jsonl", max_new_tokens=6, limit=2)["prompts"] == 2
     with pytest.raises(distill.DistillError, match="at most 3 tokens"):
         distill.load(RUN / "drafter", draft_tokens=4)
+
+
+def test_no_evaluation_prompt_is_trained_on_and_a_new_shape_is_measured_anew(recipe):
+    Path("both.jsonl").write_text(Path("train.jsonl").read_text() + "\n" + Path("eval.jsonl").read_text())
+    keys = ["data.source=both.jsonl", "eval.limit=1", "export.to=[]"]
+    assert "chain" in distill.run(recipe, keys)["shape"]
+    assert sum(json.loads(line)["prompts"] for line in (RUN / "corpus/shards.jsonl").read_text().splitlines()) == 40
+    assert "tree of 8" in distill.run(recipe, [*keys, "decoding.tree_nodes=8"])["shape"]

@@ -70,7 +70,15 @@ def test_training_raises_accepted_length_and_keeps_the_best(tmp_path, family, op
     target = tiny.target(vocab_size=24, spread=0.08)
     examples = tiny.examples(target, SAMPLER, 128, 24)
     made = trainer(
-        family, target, None, examples, noise=1.0, steps=40, batch_tokens=200, optimizer=optimizer, learning_rate=0.01
+        family,
+        target,
+        None,
+        examples,
+        noise=1.0,
+        steps=40 if optimizer == "muon" else 100,
+        batch_tokens=200,
+        optimizer=optimizer,
+        learning_rate=0.01,
     )
     made.run(Checkpoints(tmp_path))
     records = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]

@@ -79,8 +79,14 @@ class Mixed(Sequence[Prompt]):
 class PromptSource:
     """An endless, shuffled sequence. A source repeats; the seeds come once as they are, then only as openings."""
 
-    def __init__(self, data: DataSettings, evaluation: Sequence[Prompt] = ()) -> None:
-        """Reads all rows once, so that a broken one is met before any work."""
+    def __init__(
+        self, data: DataSettings, evaluation: Sequence[Prompt] = (), measured: Sequence[Prompt] | None = None
+    ) -> None:
+        """Reads all rows once, so that a broken one is met before any work.
+
+        All of `evaluation` is left out. A corpus of format 1 left out only the part of it that the run `measured`.
+        """
+        self.measured = evaluation if measured is None else measured
         self.data, self.evaluation, self.self_written = data, evaluation, not data.source
         self.longest, self.turns = "", 1  # the most text before a reply, and the most replies, in one conversation
         self._hash, self._groups, self._notes = _ListHash(), set[int](), Counter[str]()
@@ -116,7 +122,7 @@ class PromptSource:
         def text(content: Any) -> str:
             return "".join(text(part["text"]) for part in content) if isinstance(content, list) else content or ""
 
-        hashed, banned = _ListHash(), {digest(prompt.messages) for prompt in self.evaluation}
+        hashed, banned = _ListHash(), {digest(prompt.messages) for prompt in self.measured}
         if not isinstance(self.data.source, str) or self.data.columns or self.data.rows:
             return None
         try:

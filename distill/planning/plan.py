@@ -37,7 +37,7 @@ class Plan:
         self.suite, self.b = load_suite(recipe.eval), self.dtype.itemsize
         target = self.target = Outline.of(recipe.target)
         chat = Chat.of(load_tokenizer(recipe.target), recipe.target)
-        job = self.job = Job(recipe, target, chat, PromptSource(data, self.suite), self.device.type == "cpu")
+        job = self.job = Job(recipe, target, chat, PromptSource(data), self.device.type == "cpu")
         self.devices = devices or max(1, torch.cuda.device_count())
         self.processes = target.processes(self.devices, self.device)
         self.weights = target.bytes(self.device) * self.processes / self.devices  # on each device
