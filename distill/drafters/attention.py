@@ -23,6 +23,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     return scaled_dot_product_attention(q.transpose(1, 2), k, v, visible, enable_gqa=grouped).transpose(1, 2)
 
 
+def attend_by_products(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
+    """The same, with the heads of a group as one matrix. With its backward pass, this takes a CPU a third as long."""
+    (batch, count, heads, d), groups = q.shape, k.shape[1]
+    scores = (q * d**-0.5).transpose(1, 2).reshape(batch, groups, -1, d) @ k.mT
+    hidden = torch.where(visible, 0, -torch.inf).to(scores.dtype)
+    weights = (scores.view(batch, heads, count, -1) + hidden).softmax(-1)
+    return (weights.view_as(scores) @ v).view(batch, heads, count, d).transpose(1, 2)
+
+
 def within(visible: Tensor, earliest: Tensor | None) -> Tensor:
     """Hides from [B, 1, Q, N] the keys before `earliest` [B, Q]."""
     if earliest is None:
@@ -47,6 +56,7 @@ def in_pieces(
     among_own = torch.ones(queries, own_count, dtype=torch.bool, device=q.device)
     if causal:
         among_own = among_own.tril(own_count - queries)
+    kernel = attend if q.is_cuda or anchors.shape[1] >= LONG else attend_by_products  # which takes more memory
     size = max(8, (1024 if q.is_cuda else 128) // max(queries, own_count))
     marked = [marks.nonzero()[:, 0] for marks in anchors.cpu()]  # on the host, so that the loop never waits for a GPU
     pieces = [(row, part) for row, positions in enumerate(marked) for part in positions.split(size) if len(part)]
@@ -59,7 +69,7 @@ def in_pieces(
         seen = key < span if earliest is None else (key < span[:, :1]) & (key >= span[:, 1:])
         visible = torch.cat([seen, torch.kron(torch.eye(len(q), dtype=torch.bool, device=q.device), among_own)], 1)
         k, v = (torch.cat([x, y.flatten(0, 1)]).transpose(0, 1)[None] for x, y in ((k, own_k), (v, own_v)))
-        return attend(q.flatten(0, 1)[None], k, v, visible[None, None])[0].unflatten(0, (-1, queries))
+        return kernel(q.flatten(0, 1)[None], k, v, visible[None, None])[0].unflatten(0, (-1, queries))
 
     def cut(q: Tensor, own_k: Tensor, own_v: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Tensor, ...]]:
         """Views of each piece's share."""

@@ -68,7 +68,7 @@ def replay_chains(
 def _survival(c: Chunk, sampler: Sampler, drafts: str) -> Tensor:
     """[a, D] the chance that the drafted token was the text's, given the text."""
     if drafts == "argmax" or not sampler.temperature:
-        chance = (c.logits.argmax(-1) == c.label).float()
+        chance = (c.logits.max(-1).indices == c.label).float()  # a CPU's `argmax` is 5 times slower in bfloat16
     else:
         q, p = c.at_label(sampler.probs(c.logits)), c.at_label(c.p)
         chance = (q / p.clamp(min=1e-30)).clamp(max=1)

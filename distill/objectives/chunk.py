@@ -66,6 +66,20 @@ def once(compute: Callable[["Chunk"], Tensor]) -> Any:
     return property(get, doc=compute.__doc__)
 
 
+class _Slope(torch.autograd.Function):
+    """Gives `value` [...] the gradient `scale · slope` [..., C] with respect to `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, slope: Tensor, scale: float) -> Tensor:
+        ctx.save_for_backward(slope)
+        ctx.scale = scale
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return ctx.saved_tensors[0] * (ctx.scale * gradient[..., None]), None, None, None
+
+
 class Chunk:
     """`p` is the target's distribution after the sampler and `q` the drafter's, never truncated; both [a, D, C]."""
 
@@ -117,7 +131,14 @@ class Chunk:
     @once
     def alpha(self) -> Tensor:
         """[a, D] the acceptance rate of a sampled draft."""
-        return (self.q - (self.q - self.p).relu()).sum(-1)  # Σ min(p, q), with a cheaper backward pass
+        return self.mass - (self.p - self.q).relu_().sum(-1)  # Σ min(p, q), with a cheaper backward pass
+
+    @once
+    def cross_entropy(self) -> Tensor:
+        """[a, D] -Σ p log q. Its gradient is known, and costs half of what autograd's way back would."""
+        value = -(self.p * self.log_q.detach()).sum(-1)
+        slope = torch.addcmul(self.p, self.q.detach(), self.mass[..., None], value=-1)
+        return _Slope.apply(self.logits, value, slope, -1 / self._sampler.temperature)
 
     @once
     def _teacher_logits(self) -> Tensor:

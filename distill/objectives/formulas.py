@@ -35,7 +35,7 @@ def ce(c: Chunk) -> Tensor:
 def kl(c: Chunk) -> Tensor:
     """The only objective that renormalises p over a reduced vocabulary."""
     mass = c.mass.clamp(min=TINY)
-    return (c.p_log_p - (c.p * c.log_q).sum(-1) - c.mass * mass.log()) / mass
+    return (c.p_log_p + c.cross_entropy - c.mass * mass.log()) / mass
 
 
 @objective

@@ -31,6 +31,7 @@ from distill.settings import DecodingSettings, LossSettings, TrainSettings
 from distill.target.loading import Target
 from distill.training.checkpoint import INTACT, Checkpoints, Progress
 from distill.training.launch import deferred_termination
+from distill.training.memory import kept_pages
 from distill.training.optimizer import Rule, schedule
 from distill.training.parallel import Replicated, Student, spread
 from distill.training.tracking import peak_memory
@@ -108,7 +109,7 @@ class Trainer:
             checkpoints.save(self.parallel.weights(), self.parallel.optimizer.whole_state(), self.objective, state)
             return state.seconds
 
-        with deferred_termination() as terminated:
+        with deferred_termination() as terminated, kept_pages():
             if fresh := not state.best_weights:
                 self._validate()
             stop, saved = tick(), state.seconds
