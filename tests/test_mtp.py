@@ -93,13 +93,11 @@ def test_a_tuned_layer_is_written_back_where_transformers_finds_it(architecture,
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "qwen3_5_text"])
 def test_fine_tuning_raises_accepted_length_and_decoding_stays_lossless(architecture, targets, recipe):
     name = targets(architecture).name
-    train(
-        recipe,
-        [f"target.model={name}", "drafter.family=mtp", "train.steps=8", "train.learning_rate=0.01", "output=run"],
-    )
+    keys = "drafter.family=mtp train.steps=25 train.learning_rate=0.02 sampling.temperature=0 data.validation=0.25"
+    train(recipe, [f"target.model={name}", "output=run", *keys.split()])
     metrics = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     lengths = [line["accepted_length"] for line in metrics if "accepted_length" in line]
-    assert lengths[-1] > lengths[0]
+    assert lengths[-1] > lengths[0] + 0.02
     plain, *drafted = (
         distill.load(drafter, name, "float32", temperature=0).generate("Hi", 12).token_ids
         for drafter in ("none", "mtp", "run/drafter")

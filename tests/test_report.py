@@ -50,7 +50,7 @@ def report_of(target, drafter, settings, **decoding):
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(cost, "TIMED_PROMPTS", 1)
-    monkeypatch.setattr(tuning, "ROUNDS", 2)
+    monkeypatch.setattr(tuning, "REPLY_TOKENS", 9)
 
 
 def test_speed_follows_from_what_passes_cost(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ import distill
 from distill.decoding import tuning
 from distill.decoding.loop import Decoder
 from distill.drafters.ngram import Ngram
+from distill.settings import DecodingSettings
 
 
 def costing(monkeypatch, per_token, per_step=0.0):
@@ -21,7 +22,7 @@ def costing(monkeypatch, per_token, per_step=0.0):
 
     monkeypatch.setattr(tuning, "time_rounds", lambda decoders, *_: [np.array([seconds(d)]) for d in decoders])
     monkeypatch.setattr(tuning, "PROMPTS", 2)
-    monkeypatch.setattr(tuning, "ROUNDS", 8)
+    monkeypatch.setattr(tuning, "REPLY_TOKENS", 33)
 
 
 @pytest.mark.parametrize(
@@ -53,3 +54,10 @@ def test_the_choice_is_kept_and_made_only_when_untold(target_folder, tmp_path, m
         tiny.model(seed=3).save_pretrained(tmp_path)
     with pytest.raises(TypeError):  # another drafter in the same folder is measured anew
         distill.load(tmp_path, target_folder, "float32").generate("Hello", 17)
+
+
+def test_following_a_text_finds_the_rounds_that_decoding_it_takes():
+    target, settings = tiny.target(), DecodingSettings(tree_nodes=9, draft_tokens=4)
+    decoder = Decoder(target, GREEDY, set(), near_copy("llama", target, 0.02), settings)
+    (reply,) = decoder.generate(tiny.prompts(1), 30, tiny.chance())
+    assert any(reply.ranks) and tuning._follow(decoder, [reply])[:-1] == reply.ranks[:-1]

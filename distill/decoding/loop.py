@@ -58,7 +58,6 @@ class Decoder:
         replies = (reply for reply in self.stream(prompts, limit, chance) if reply.finish_reason)
         return sorted(replies, key=lambda reply: reply.index)
 
-    @torch.no_grad()
     def stream(
         self,
         prompts: Sequence[list[int]],
@@ -70,6 +69,13 @@ class Decoder:
 
         Seconds spent on "draft" and "verify" are added to `clock`, which on a GPU means going without CUDA graphs.
         """
+        # Inference mode is the faster, but hides from `HostWatch` what an operation is made of.
+        mode = torch.no_grad() if Graphs.suit(self.target) else torch.inference_mode()
+        return mode(self._stream)(prompts, limit, chance, clock)
+
+    def _stream(
+        self, prompts: Sequence[list[int]], limit: int | Sequence[int], chance: Chance, clock: dict[str, float] | None
+    ) -> Iterator[Reply]:
         replies, positions = [], self.target.position_limit
         limits = [limit] * len(prompts) if isinstance(limit, int) else limit
         for index, (prompt, most) in enumerate(zip(prompts, limits, strict=True)):

@@ -13,6 +13,7 @@ from distill.drafters.session import Level, Session, StepSession
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
 from distill.target.cache import SlotCache
+from distill.target.linear import fuse_norms
 from distill.target.loading import Target
 from distill.target.model import LanguageModel
 from distill.target.pretrained import load_model
@@ -68,6 +69,7 @@ class Standalone(Drafter):
 
     def freeze(self, dtype: torch.dtype, keep: nn.Module | None = None) -> Self:
         super().freeze(dtype, keep=self.model.get_output_embeddings())
+        fuse_norms(self.model)
         self.lm = LanguageModel(self.model)
         self.head = self.lm.head
         return self

@@ -3,6 +3,7 @@
 On a CPU, BLAS repacks the weights on every call, which dominates when there are few rows. oneDNN packs them once.
 """
 
+import inspect
 import platform
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from distill import hardware
 from distill.target.quantization import is_plain
 
+FEW_NUMBERS = 16_384  # up to which calling a kernel costs more than running it
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")  # as transformers names them
 
 
@@ -61,6 +63,36 @@ class SharedLinear(nn.Module):
         return output
 
     __call__ = forward
+
+
+class FrozenNorm(nn.Module):
+    """An RMS norm in one call."""
+
+    def __init__(self, gain: Tensor, eps: float) -> None:
+        super().__init__()
+        self.gain, self.twice, self.eps = gain, torch.cat([gain, gain]), eps
+        self.weight = nn.Parameter(gain, requires_grad=False)  # the same memory; a parameter is slow to look up
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.numel() > FEW_NUMBERS or x.dtype != self.gain.dtype:
+            return torch.rms_norm(x, self.gain.shape, self.gain, self.eps)
+        # On a CPU only the layer norm is one kernel. Beside its negative, a row has a mean of 0.
+        both = torch.layer_norm(torch.cat([x, -x], -1), self.twice.shape, self.twice, None, self.eps)
+        return both.narrow_copy(-1, 0, x.shape[-1])
+
+    __call__ = forward
+
+
+@torch.no_grad()
+def fuse_norms(model: nn.Module) -> None:
+    """Swaps the norms that are found to compute the plain formula."""
+    for name, norm in list(model.named_modules()):
+        gain, eps = norm._parameters.get("weight"), getattr(norm, "variance_epsilon", None)
+        alone = list(inspect.signature(norm.forward).parameters) == ["hidden_states"]  # no gate
+        if eps and alone and gain is not None and gain.ndim == 1 and _packable(gain) and "forward" not in vars(norm):
+            fused, x = FrozenNorm(gain.detach(), eps), torch.linspace(-1, 2, len(gain)).to(gain)[None, None]
+            if torch.allclose(fused(x), norm(x), rtol=4 * torch.finfo(gain.dtype).eps, atol=1e-6):
+                model.set_submodule(name, fused)
 
 
 def _packable(weight: Tensor) -> bool:

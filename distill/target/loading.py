@@ -14,7 +14,7 @@ from distill.sampling import Sampler
 from distill.settings import SamplingSettings, TargetSettings
 from distill.target.chat import Chat
 from distill.target.ends import Ends
-from distill.target.linear import compile_pointwise, pack_linears
+from distill.target.linear import compile_pointwise, fuse_norms, pack_linears
 from distill.target.model import LanguageModel
 from distill.target.pretrained import load_model, load_tokenizer, resolved, skeleton
 from distill.target.quantization import precision
@@ -41,6 +41,7 @@ class Target(LanguageModel):
 
     def attach(self, model: Any) -> None:
         pack_linears(model.requires_grad_(False), keep=model.get_output_embeddings())
+        fuse_norms(model)
         super().attach(model)
         if self.device.type == "cuda":
             compile_pointwise(model)
