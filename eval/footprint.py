@@ -22,7 +22,6 @@ DISTILL = sys.executable, "-m", "distill"
 SHORT = "train.steps=20 train.validations=1 eval.limit=16 eval.max_new_tokens=32"
 PLANNED = {
     "quickstart": "quickstart",
-    "quickstart, short": f"quickstart data.tokens=60000 {SHORT}",
     "360M, short": f"quickstart target.model=HuggingFaceTB/SmolLM2-360M-Instruct data.tokens=45000 {SHORT}",
 }
 TENFOLD = "quickstart data.batch_size=64 train.epochs=1 train.batch_tokens=1024 eval.limit=2 eval.max_new_tokens=8"
