@@ -88,7 +88,7 @@ def fuse_norms(model: nn.Module) -> None:
     """Swaps the norms that are found to compute the plain formula."""
     for name, norm in list(model.named_modules()):
         gain, eps = norm._parameters.get("weight"), getattr(norm, "variance_epsilon", None)
-        alone = list(inspect.signature(norm.forward).parameters) == ["hidden_states"]  # no gate
+        alone = list(inspect.signature(norm.forward).parameters) == ["hidden_states"] and not norm._forward_hooks
         if eps and alone and gain is not None and gain.ndim == 1 and _packable(gain) and "forward" not in vars(norm):
             fused, x = FrozenNorm(gain.detach(), eps), torch.linspace(-1, 2, len(gain)).to(gain)[None, None]
             if torch.allclose(fused(x), norm(x), rtol=4 * torch.finfo(gain.dtype).eps, atol=1e-6):
