@@ -104,9 +104,20 @@ def test_recomputed_attention_gives_the_same_gradients(family, monkeypatch):
         hidden = drafter.rows(batch.tokens, batch.states.taps, anchors, 4).hidden
         return torch.autograd.grad(hidden.sin().sum(), drafter.fc.weight)[0]
 
+    monkeypatch.setattr(attention, "attend_by_products", attention.attend)  # one kernel, so that both round alike
     kept = gradient()
     monkeypatch.setattr(attention, "LONG", 1)
     torch.testing.assert_close(gradient(), kept)
+
+
+def test_attention_by_products_equals_that_of_torch():
+    torch.manual_seed(0)
+    shapes = (2, 5, 6, 8), (2, 3, 7, 8), (2, 3, 7, 8)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    visible = (torch.rand(2, 1, 5, 7) < 0.5).index_fill(3, torch.tensor([0]), True)
+    ours, theirs = (kernel(*inputs, visible) for kernel in (attention.attend_by_products, attention.attend))
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sin().sum(), inputs) for out in (ours, theirs)))
 
 
 def test_freezing_in_bfloat16_leaves_rotary_frequencies_exact():
