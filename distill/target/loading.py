@@ -54,16 +54,20 @@ class Target(LanguageModel):
     @property
     def model(self) -> Any:
         if not self.loaded:
-            with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
-                model = load_model(self.settings, self.dtype, self.device)
-            if Ends.of(model).fingerprint != self.fingerprint:
-                raise DistillError(f"The weights of {self.name} changed while they were in use.")
-            ends = model.get_input_embeddings(), model.get_output_embeddings()
-            for weight, kept in zip((layer.weight for layer in ends), (self.embedding, self.head.weight), strict=True):
-                if (weight.shape, weight.dtype, weight.device) == (kept.shape, kept.dtype, kept.device):
-                    weight.data = kept  # drafters hold these already
-            self.attach(model)
+            self._load_layers()
         return self._model
+
+    @torch.inference_mode(False)  # the pass that needs them may be in it
+    def _load_layers(self) -> None:
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):
+            model = load_model(self.settings, self.dtype, self.device)
+        if Ends.of(model).fingerprint != self.fingerprint:
+            raise DistillError(f"The weights of {self.name} changed while they were in use.")
+        ends = model.get_input_embeddings(), model.get_output_embeddings()
+        for weight, kept in zip((layer.weight for layer in ends), (self.embedding, self.head.weight), strict=True):
+            if (weight.shape, weight.dtype, weight.device) == (kept.shape, kept.dtype, kept.device):
+                weight.data = kept  # drafters hold these already
+        self.attach(model)
 
     def unload(self) -> None:
         """Frees the layers, keeping the embedding and the head. They are loaded again when a pass needs them."""
