@@ -12,6 +12,7 @@ import kills
 import pytest
 import torch
 from processes import Group, command
+from test_drafters import train
 from test_training import trainer
 
 import distill
@@ -85,6 +86,26 @@ def test_a_run_that_blows_up_leaves_the_last_good_checkpoint(tmp_path, saves, me
         made.run(Checkpoints(tmp_path))
     kept = torch.load(tmp_path / "checkpoint.pt")
     assert kept["progress"]["step"] == 2 and all(x.isfinite().all() for x in kept["weights"].values())
+
+
+def test_a_checkpoint_resumes_whole_or_not_at_all(tmp_path):
+    trainer(steps=2).run(Checkpoints(tmp_path))
+    content = torch.load(tmp_path / "checkpoint.pt")
+    content["weights"]["fc.weight"] = content["weights"].pop("norm.weight")
+    torch.save(content, tmp_path / "checkpoint.pt")
+    with pytest.raises(DistillError, match=r"another drafter.*fc\.weight, norm\.weight"):
+        trainer(steps=4).run(Checkpoints(tmp_path))
+
+
+def test_a_run_whose_start_was_replaced_is_another_run(recipe):
+    warm = ["drafter.init=first/drafter", "output=warm"]
+    train(recipe, ["output=first"])
+    train(recipe, warm)
+    train(recipe, warm)
+    shutil.rmtree("first")
+    train(recipe, ["output=first", "seed=1"])
+    with pytest.raises(DistillError, match=r"different run \(the weights of `drafter\.init`"):
+        train(recipe, warm)
 
 
 def test_a_run_that_release_0_1_left_halfway_ends_as_it_would_have(recipe):

@@ -15,13 +15,12 @@ from distill import hardware
 from distill.corpus.generate import MOST_PASSES, SELF_WRITTEN_TOKENS
 from distill.corpus.prompts import PromptSource
 from distill.corpus.states import stored_bytes
-from distill.drafters import DEFAULT_FAMILY, family_class
 from distill.errors import DistillError
-from distill.formats.checkpoint import Stored
 from distill.recipe import Recipe
 from distill.settings import TargetSettings
 from distill.target.chat import Chat
 from distill.target.pretrained import FITS, load_config, skeleton
+from distill.training.course import Course
 
 USUAL_REPLY = 500  # tokens: the mean of an exponential distribution, which `data.max_new_tokens` cuts off
 SHORT_REPLY = 50  # the same for a refusal, which must not rest on a guess
@@ -81,10 +80,9 @@ class Outline:
 
 
 class Job:
-    def __init__(self, recipe: Recipe, target: Outline, chat: Chat, source: PromptSource, on_cpu: bool) -> None:
-        self.recipe, self.target, self.source, data = recipe, target, source, recipe.data
-        self.stores = data.states == "stored" or (data.states == "auto" and on_cpu)
-        self.depth = recipe.train.depth or recipe.decoding.draft_tokens
+    def __init__(self, recipe: Recipe, course: Course, target: Outline, chat: Chat, source: PromptSource) -> None:
+        self.recipe, self.course, self.target, self.source, data = recipe, course, target, source, recipe.data
+        self.stores = data.states == "stored" or (data.states == "auto" and hardware.device().type == "cpu")
         self._size_drafter()
         count = min(SAMPLED_PROMPTS, len(source.prompts))
         sample = [source.prompts[number].conversation for number in range(count)]
@@ -107,8 +105,7 @@ class Job:
     def _size_drafter(self) -> None:
         """Its trained and frozen weights, layers and taps, by what kind of thing the family is."""
         settings, target, width = self.recipe.drafter, self.target, self.target.width
-        init = Stored(settings.init) if settings.init else None
-        self.family = family = family_class(init.family if init else settings.family or DEFAULT_FAMILY)
+        init, family = self.course.init, self.course.family
         self.frozen, self.taps = 0, len(settings.taps or "123")
         if family.writes:  # a language model
             model = Outline.of(TargetSettings(model=init.name)) if init else target
@@ -145,7 +142,11 @@ class Job:
         positions = int(tokens * (1 + self.prompt / reply))
         checkpoint = self.trained * (12 if self.muon else 16)  # the weights, the best ones, and the moments
         kept = recipe.drafter.vocabulary
-        head = self.family.reducible * width * (kept if isinstance(kept, int) else self.target.config.vocab_size // 8)
+        head = (
+            self.course.family.reducible
+            * width
+            * (kept if isinstance(kept, int) else self.target.config.vocab_size // 8)
+        )
         products = (self.trained + self.frozen + head) * (4 + 2 * len(recipe.export.to))
         return {
             "corpus": 5 * positions + self.stores * stored_bytes(positions, width, self.taps),

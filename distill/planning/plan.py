@@ -11,6 +11,7 @@ from distill import hardware
 from distill.corpus.generate import fitting_rows
 from distill.corpus.prompts import PromptSource
 from distill.decoding.loop import PREFILL_TOKENS
+from distill.drafters.block import ROWS_PER_TOKEN
 from distill.drafters.copying import LEXICON_ROWS
 from distill.evaluation.suites import load_suite
 from distill.objectives.fused import CHUNK_LOGITS, MIN_CHUNK_ROWS
@@ -20,6 +21,7 @@ from distill.recipe import Recipe
 from distill.target.chat import Chat
 from distill.target.model import attention_shape
 from distill.target.pretrained import load_tokenizer
+from distill.training.course import Course
 from distill.training.loop import DEFAULT_EPOCHS, MICRO_TOKENS, default_batch, default_shortlist
 from distill.training.vocabulary import SAMPLE_ROWS
 
@@ -37,7 +39,8 @@ class Plan:
         self.suite, self.b = load_suite(recipe.eval), self.dtype.itemsize
         target = self.target = Outline.of(recipe.target)
         chat = Chat.of(load_tokenizer(recipe.target), recipe.target)
-        job = self.job = Job(recipe, target, chat, PromptSource(data), self.device.type == "cpu")
+        course = Course(recipe.drafter, recipe.train, recipe.loss, recipe.decoding, recipe.seed)
+        job = self.job = Job(recipe, course, target, chat, PromptSource(data))
         self.devices = devices or max(1, torch.cuda.device_count())
         self.processes = target.processes(self.devices, self.device)
         self.weights = target.bytes(self.device) * self.processes / self.devices  # on each device
@@ -50,7 +53,7 @@ class Plan:
             target.config.vocab_size, default_shortlist(recipe.loss, target.config.vocab_size) or math.inf
         )
         # Of the drafter's layers for each token: a block drafter samples its anchors, and a language model has none.
-        self.passes = 1 if job.family.writes else 1.5 if job.family.one_pass else job.depth
+        self.passes = 1 if course.family.writes else ROWS_PER_TOKEN if course.family.one_pass else course.depth
 
     def figures(self) -> dict[str, Any]:
         job, rows = self.job, max(1, round(OCCUPANCY * self.rows))
@@ -106,7 +109,9 @@ class Plan:
         steps = job.trained * (per_weight + 8 * (kind == "cpu")) + SLACK[kind] * (activations + logits)
 
         replies = min(recipe.eval.batch_size, len(self.suite))
-        decoding = replies * ((job.prompt + recipe.eval.max_new_tokens) * self.cached + 12 * (job.depth + 1) * v)
+        decoding = replies * (
+            (job.prompt + recipe.eval.max_new_tokens) * self.cached + 12 * (recipe.decoding.draft_tokens + 1) * v
+        )
         evaluate = whole + (job.trained + job.frozen) * (4 + b) + SLACK[kind] * (decoding + passing)
         stages = {"generate": generate, "train": held + max(start, steps), "evaluate": evaluate}
         return {stage: round(size + RUNTIME[kind]) for stage, size in stages.items()}

@@ -42,7 +42,7 @@ class Ends:
         token = torch.tensor([len(embedding) // 2], device=embedding.device)
         scales = not torch.equal(table(token), embedding[token])
         return cls(
-            model.config, model.generation_config, embedding, head, _fingerprint(model), model.num_parameters(), scales
+            model.config, model.generation_config, embedding, head, fingerprint(model), model.num_parameters(), scales
         )
 
     def note(self, settings: TargetSettings) -> None:
@@ -93,7 +93,7 @@ def _find(files: list[Path], table: Tensor) -> tuple[str, str] | None:
     return None
 
 
-def _fingerprint(model: Any) -> str:
+def fingerprint(model: Any) -> str:
     """Tells checkpoints apart by a sample of every tensor, wherever they lie and in either dtype."""
     hashed = hashlib.sha256()
     for name, _ in list(model.named_parameters()):

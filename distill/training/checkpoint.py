@@ -18,6 +18,7 @@ from distill.drafters.base import Drafter
 from distill.errors import DistillError
 from distill.files import atomic, check_format, write_text
 from distill.objectives.fused import Objective
+from distill.target.tensors import refuse
 from distill.training.optimizer import Moments
 
 FORMAT = 1
@@ -70,12 +71,16 @@ class Checkpoints:
         """Loads the checkpoint if there is one, and drops the metrics of steps that it does not hold."""
         state, moments = Progress(), {}
         if self.path.exists():
-            try:
-                content = torch.load(self.path, map_location="cpu", weights_only=True)
-            except (RuntimeError, EOFError, OSError, UnpicklingError):
-                raise DistillError(f"{self.path} is damaged. Remove it to train again from the start.") from None
+            with self.path.open("rb") as file:  # a file that cannot be opened is not damaged
+                try:
+                    content = torch.load(file, map_location="cpu", weights_only=True)
+                except (RuntimeError, EOFError, OSError, UnpicklingError):
+                    raise DistillError(f"{self.path} is damaged. Remove it to train again from the start.") from None
             check_format(content.get("format"), FORMAT, self.path)
-            drafter.load_state_dict(content["weights"], strict=False)
+            weights, wanted = content["weights"], drafter.learned()
+            unfit = (name for name, x in wanted.items() if name not in weights or weights[name].shape != x.shape)
+            refuse(str(self.path), "it is of another drafter, and does not fit in", unfit)
+            drafter.load_state_dict(weights, strict=False)  # it holds nothing frozen
             objective.mean_alpha, moments = content["mean_alpha"], content["optimizer"]["state"]
             state = Progress(**content["progress"])
             say(f"Resuming at step {state.step:,}.")

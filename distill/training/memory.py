@@ -1,8 +1,11 @@
-"""Reusing memory from step to step."""
+"""Reusing memory from step to step, and giving it back between stages."""
 
 import ctypes
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import torch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # of glibc's mallopt
 
@@ -18,3 +21,10 @@ def kept_pages() -> Iterator[None]:
     finally:
         option(M_MMAP_MAX, 65_536)
         option(M_TRIM_THRESHOLD, 64 << 20)
+
+
+def give_back_memory() -> None:
+    """glibc keeps what the last stage freed, in pieces that the next cannot use."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)(0)
