@@ -16,10 +16,9 @@ from distill.corpus.store import Examples, split
 from distill.decoding.loop import Decoder
 from distill.errors import DistillError
 from distill.evaluation.live import first_turns
-from distill.evaluation.page import write_report
+from distill.evaluation.page import read_report, write_report
 from distill.evaluation.report import build_report, conditions, versions
 from distill.evaluation.suites import load_suite, some
-from distill.evaluation.tables import read_report
 from distill.files import digest
 from distill.formats.checkpoint import Stored, save_drafter
 from distill.formats.export import check_engine, check_export, export

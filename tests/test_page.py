@@ -7,11 +7,13 @@ import shutil
 import pytest
 import tiny
 import torch
+import yaml
 
+from distill.cli.printing import print_report
 from distill.decoding.loop import Decoder
-from distill.evaluation.page import read_run, render, run_of, write_report
+from distill.evaluation.page import read_report, read_run, run_of, write_report
 from distill.evaluation.report import build_report
-from distill.evaluation.tables import print_comparison, print_report, read_report
+from distill.evaluation.tables import comparison
 from distill.sampling import Sampler
 from distill.settings import EvalSettings
 
@@ -31,11 +33,11 @@ def folder(tmp_path_factory):
     folder, target = tmp_path_factory.mktemp("run"), tiny.target()
     rows = [{"prompt": HOSTILE[i % 2][: 99 - 22 * i], "category": CATEGORIES[i % 3]} for i in range(4)]
     (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    (folder / "recipe.yaml").write_text(f"output: {HOSTILE[1]}\n")
+    (folder / "recipe.yaml").write_text(yaml.safe_dump({"output": HOSTILE[1]}))
     steps = [{"step": step, "loss": 1 / step, "accepted_length": 1 + step / 9} for step in (1, 2, 3)]
     (folder / "metrics.jsonl").write_text("\n".join(map(json.dumps, steps)))
     drafter = tiny.drafter("standalone", target, noise=0.03).freeze(torch.float32)
-    settings = EvalSettings(prompts=str(folder / "prompts.jsonl"), max_new_tokens=16, batch_size=2)
+    settings = EvalSettings(prompts=str(folder / "prompts.jsonl"), max_new_tokens=16, batch_size=2, quote=True)
     report = build_report(HOSTILE[1], Decoder(target, Sampler(0), set(), drafter), target, settings, 0)
     report["samples"][0]["pieces"] += [[kind, HOSTILE[0]] for kind in ("accepted", "rejected", "target")]
     server = {"engine": "llama.cpp", "tokens_per_second": 12.5, "notes": [HOSTILE[0]]}
@@ -105,18 +107,21 @@ def test_the_terminal_ends_with_the_verdict_and_obeys_no_category(folder, capsys
     assert "[red]" in shown and "\x1b" not in shown
 
 
-def test_a_report_of_the_first_release_still_opens(folder, tmp_path, capsys):
+def test_a_report_of_the_first_release_is_compared_and_a_replayed_one_has_a_page(folder, tmp_path):
     report = read_report(folder)
     old = {key: report[key] for key in FIRST_RELEASE.split()}
-    old["ngram"] = {key: value for key, value in old["ngram"].items() if key in old}
-    write_report(old, tmp_path)
-    print_report(read_report(tmp_path))
-    print_comparison([tmp_path, folder])
-    shown = capsys.readouterr().out
-    assert shown.count("+0.00") == 3 and "Not like for like" not in shown
-    assert f"{report['speedup']:.2f}x" in (tmp_path / "report.html").read_text(encoding="utf-8")
+    (tmp_path / "report.json").write_text(json.dumps(old))
+    sheet = comparison("ab", [read_report(tmp_path), report])
+    assert sheet.rows[1][2] == "+0.00 [+0.00, +0.00]" and not sheet.note
     replayed = {key: value for key, value in old.items() if key not in ("ngram", "categories")} | {"speedup": None}
-    assert "no timings" in render(replayed)
+    write_report(replayed | {key: report[key] for key in ("shape", "precision")}, tmp_path)
+    assert "no timings" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("key", ["chat_digest", "verification", "hardware"])
+def test_a_comparison_names_the_conditions_that_differ(folder, key):
+    report = read_report(folder)
+    assert "Not like for like" in comparison("ab", [report, report | {key: "another"}]).note
 
 
 def test_the_curve_survives_a_crash_and_belongs_to_a_runs_drafter_only(tmp_path):

@@ -25,14 +25,14 @@ from distill.drafters.standalone import Standalone
 from distill.evaluation import cost
 from distill.evaluation.counters import Counters, summarise
 from distill.evaluation.live import figures
-from distill.evaluation.page import render
+from distill.evaluation.page import read_report, render
 from distill.evaluation.report import build_report
 from distill.evaluation.samples import samples
 from distill.evaluation.sizes import sizes
-from distill.evaluation.tables import read_report
+from distill.evaluation.suites import load_suite
 from distill.evaluation.verdict import verdict
 from distill.sampling import Sampler
-from distill.settings import DecodingSettings, EvalSettings
+from distill.settings import DecodingSettings, EvalSettings, TargetSettings
 from distill.target.loading import Target
 
 
@@ -200,7 +200,8 @@ def test_the_verdict_claims_only_what_the_intervals_allow(own, lookup, at_eight,
         return {"speedup": x, "speedup_ci": [x - 0.1, x + 0.1], "break_even_accepted_length": 2}
 
     batches = [speed(own) | {"batch": 1}, speed(at_eight) | {"batch": 8}]
-    report = speed(own) | {"drafter": "d", "dtype": "float32", "hardware": "an abacus", "cost": {"batches": batches}}
+    report = speed(own) | {"drafter": "d", "precision": "float32", "hardware": "an abacus"}
+    report |= {"cost": {"batches": batches}}
     report |= {"ngram": speed(lookup), "speedup_over_ngram_ci": speed(own / lookup)["speedup_ci"]}
     said = verdict(report | {"prompts": 24})
     assert "too few" in verdict(report | {"prompts": 2})["text"] and "too few" not in said["text"]
@@ -233,6 +234,37 @@ def test_eval_takes_the_flags_and_shows_a_server_even_if_it_fails(tmp_path, targ
     assert "other requests" in str(failed.exception) and "endpoint" not in read_report(tmp_path / "b")
     refused = runner.invoke(app, [*command.split(), "--out", str(tmp_path / "a/report.json/below")])
     assert "report.json is a file" in str(refused.exception)
+
+
+@pytest.mark.parametrize("name", ["report.json", "report.html"])
+def test_eval_overwrites_no_report_but_its_own(tmp_path, name):
+    (tmp_path / name).write_text('{"sales": 1}')
+    refused = CliRunner().invoke(app, ["eval", "--drafter", "ngram", "--out", str(tmp_path)])
+    assert "not draft-distill's" in str(refused.exception) and (tmp_path / name).read_text() == '{"sales": 1}'
+
+
+def test_a_report_holds_none_of_the_users_text_unless_asked(recipe):
+    Path("eval.jsonl").write_text('{"prompt": "sesame one"}\n{"prompt": "sesame two"}')
+    keys = ["target.system=Say abracadabra.", "export.to=[]", "eval.batch_size=2"]
+    report = distill.run(recipe, keys)
+    written = "".join(path.read_text(encoding="utf-8") for path in Path("runs/tiny").glob("report.*"))
+    assert "sesame" not in written and "abracadabra" not in written and "batch_tokens: 64" in written
+    bundled = {prompt.messages[0]["content"] for prompt in load_suite(EvalSettings())}
+    assert len(report["samples"]) == 3 and all(s["prompt"] in bundled and s["pieces"] for s in report["samples"])
+
+    quoting = distill.run(recipe, [*keys, "eval.quote=true"])
+    assert [sample["prompt"] for sample in quoting["samples"]] == ["sesame one", "sesame two"]
+    assert quoting["by_prompt"] == report["by_prompt"] and "abracadabra" not in json.dumps(quoting)
+
+
+def test_replies_under_a_system_prompt_are_not_quoted_even_for_public_prompts():
+    def shown(**chat):
+        target = Target(tiny.model(), tiny.tokenizer(), TargetSettings(model="tiny", **chat))
+        return report_of(target, None, EvalSettings(limit=1, max_new_tokens=6))
+
+    bare, first, second = shown(), shown(system="One secret."), shown(system="Another.")
+    assert bare["samples_are_measured"] and not first["samples_are_measured"]
+    assert first["samples"] == second["samples"] and first["chat_digest"] != second["chat_digest"]
 
 
 @pytest.mark.slow

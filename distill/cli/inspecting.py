@@ -1,7 +1,6 @@
 """The command that shows what a data file trains on."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,13 +11,12 @@ from rich.console import Console
 from rich.text import Text
 from typer import Argument, Option
 
+from distill.cli.printing import plain
 from distill.console import say
 from distill.corpus.reader import stream
 from distill.errors import DistillError
 from distill.recipe import from_options
 from distill.settings import DataSettings, TargetSettings
-
-CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey them
 
 
 def inspect(
@@ -63,7 +61,8 @@ def inspect(
                 mask = list(map(int, trained))
                 print(json.dumps({"token_ids": tokens, "trained": mask, "trained_text": said}))
             elif totals["examples"] <= show:
-                screen.print(Text(f"{prompt.place}: {sum(trained):,} of {len(tokens):,} tokens trained", "bold"))
+                heading = f"{prompt.place}: {sum(trained):,} of {len(tokens):,} tokens trained"
+                screen.print(plain(heading, screen), style="bold")
                 screen.print(_marked(_spans(chat.tokenizer, tokens, trained), screen), end="\n\n")
     counts = "{conversations:,} conversations, {examples:,} examples, {tokens:,} tokens, {trained:,} trained."
     (say if as_json else print)(counts.format_map(totals) + summary(notes))
@@ -76,11 +75,10 @@ def _spans(tokenizer: Any, tokens: list[int], trained: list[bool]) -> Iterator[t
 
 def _marked(spans: Iterator[tuple[str, bool]], screen: Console) -> Text:
     """Trained tokens are green, or in [[brackets]] where there is no colour."""
-    marked, plain = Text(), screen.color_system is None or screen.no_color
+    marked, colourless = Text(), screen.color_system is None or screen.no_color
     for text, is_trained in spans:
-        text = CONTROLS.sub(lambda found: repr(found[0])[1:-1], text)
-        text = text.encode(screen.encoding, "backslashreplace").decode(screen.encoding)
-        marked.append(f"[[{text}]]" if is_trained and plain else text, "green" if is_trained else "dim")
+        shown = plain(f"[[{text}]]" if is_trained and colourless else text, screen)
+        marked.append(shown.plain, "green" if is_trained else "dim")
     return marked
 
 

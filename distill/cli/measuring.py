@@ -12,9 +12,11 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import distill
+from distill.cli.printing import print_report, show
 from distill.console import say
-from distill.errors import DistillError
-from distill.evaluation.tables import print_comparison, print_report
+from distill.evaluation.page import check_out, read_report, run_of, write_report
+from distill.evaluation.suites import load_suite
+from distill.evaluation.tables import comparison
 from distill.recipe import validate
 from distill.settings import EvalSettings, RequestSettings
 
@@ -71,6 +73,7 @@ def evaluate(
     out: Annotated[Path | None, Option(help="Folder for report.json and .html. Default: a new one in runs.")] = None,
     limit: Annotated[int | None, Option(help="Use only this many prompts.")] = None,
     batch_size: Annotated[int, Option(help="The largest batch to decode and time.")] = EvalSettings().batch_size,
+    quote: Annotated[bool, Option("--quote", help="Let the report quote your own prompts and their replies.")] = False,
     endpoint: Annotated[
         str | None,
         Option(
@@ -83,18 +86,15 @@ def evaluate(
 ) -> None:
     """Measure what a drafter gains and costs, beside n-gram lookup."""
     settings = {"prompts": prompts, "limit": limit, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
-    checked = validate(EvalSettings, settings)
-    if out and not (taken := next(path for path in (out, *out.parents) if path.exists())).is_dir():
-        raise DistillError(f"--out names a folder, but {taken} is a file.")
-    from distill.evaluation.endpoint import Endpoint
-    from distill.evaluation.suites import load_suite
-
-    # A bad file or server is refused before the models load.
-    suite, server = load_suite(checked), Endpoint(endpoint) if endpoint else None
+    settings["quote"] = quote
+    if out:
+        check_out(out := out.expanduser())
+    suite = load_suite(validate(EvalSettings, settings))  # a bad file or server is refused before the models load
     from distill import ranks
-    from distill.evaluation.page import run_of, write_report
+    from distill.evaluation.endpoint import Endpoint
     from distill.training.launch import launched
 
+    server = Endpoint(endpoint) if endpoint else None
     with launched():
         speculator = distill.load(drafter, **loading)
         report = speculator.evaluate(seed=seed, **settings)
@@ -105,9 +105,8 @@ def evaluate(
             asked = suite, speculator.decoder.sampler, max_new_tokens, seed, report["draft_tokens"]
             report["endpoint"] = server.measure(speculator.target, *asked)
     finally:  # a server that fails does not cost our own figures
-        print_report(report)
         out = out or next(path for n in range(1, sys.maxsize) if not (path := Path(f"runs/eval-{n}")).exists())
-        write_report(report, out, run_of(drafter))
+        print_report(write_report(report, out, run_of(drafter)))
         say(f"Wrote {out / 'report.html'} and report.json.")
 
 
@@ -139,7 +138,7 @@ def compare(
     reports: Annotated[list[Path], Argument(metavar="REPORT_DIR...", help="Folders with a report.json.")],
 ) -> None:
     """Put reports side by side, with their intervals."""
-    print_comparison(reports)
+    show(comparison(list(map(str, reports)), [read_report(place.expanduser()) for place in reports]))
 
 
 COMMANDS = (evaluate, complete, compare)

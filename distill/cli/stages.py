@@ -5,12 +5,10 @@ from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from rich.box import SIMPLE
-from rich.console import Console
-from rich.table import Column, Table
 from typer import Argument, Option
 
-from distill.evaluation.tables import print_report
+from distill.cli.printing import print_report, show
+from distill.evaluation.tables import Sheet
 from distill.recipe import load_recipe
 
 if TYPE_CHECKING:
@@ -65,17 +63,19 @@ def plan(
     if as_json:
         print(json.dumps(found))
         return
-    table = Table("", *(Column(name, justify="right") for name in ("Memory per device", "Disk", "Time")), box=SIMPLE)
-    for (stage, memory), disk in zip(found["memory"].items(), found["disk"].values(), strict=True):
-        table.add_row(stage, in_units(memory), in_units(disk), str(timedelta(seconds=found["seconds"][stage])))
-    total = str(timedelta(seconds=sum(found["seconds"].values())))
-    table.add_row("whole run", in_units(found["peak_memory"]), in_units(found["peak_disk"]), total)
-    table.add_row("available here", in_units(found["memory_available"]), in_units(found["disk_available"]))
+    stages = zip(found["memory"], found["memory"].values(), found["disk"].values(), strict=True)
+    seconds = found["seconds"] | {"whole run": sum(found["seconds"].values())}
+    rows = [
+        [stage, in_units(memory), in_units(disk), str(timedelta(seconds=seconds[stage]))]
+        for stage, memory, disk in (*stages, ("whole run", found["peak_memory"], found["peak_disk"]))
+    ]
+    rows.append(["available here", in_units(found["memory_available"]), in_units(found["disk_available"])])
     lacking = [name for name in ("memory", "disk") if found[f"peak_{name}"] > found[f"{name}_available"]]
-    Console(markup=False, highlight=False, emoji=False).print(
+    show(
         f"{found['target']} on {found['devices']} × {found['hardware']}: about {found['reply_tokens']:,} reply tokens, "
         f"for a drafter of {found['drafter_weights'] / 1e6:,.0f} million weights.",
-        table,
+        Sheet(["", "Memory per device", "Disk", "Time"], rows),
+        "",
         f"It needs more {' and '.join(lacking)} than there is here." if lacking else "It fits on this machine.",
     )
 

@@ -12,9 +12,10 @@ from distill.drafters.ngram import Ngram
 from distill.evaluation.cost import Bench, Contender, chain_of
 from distill.evaluation.counters import Counters, summarise
 from distill.evaluation.live import converse, converse_on_all_ranks, figures, first_turns, measure
-from distill.evaluation.samples import samples
+from distill.evaluation.page import FORMAT
+from distill.evaluation.samples import bundled_samples, may_quote, samples
 from distill.evaluation.suites import load_suite, some
-from distill.evaluation.tables import FORMAT, Figures
+from distill.evaluation.tables import Figures
 from distill.evaluation.verdict import verdict
 from distill.files import digest
 from distill.settings import EvalSettings
@@ -60,7 +61,9 @@ def build_report(
         if decoder.drafter:
             kept = fastest if fastest["acceptance_by_depth"] else {key: fastest[key] for key in ("shape", "speedup")}
             report |= {"tuned": kept, "cost": bench.costs(report, chains)}
-        return report | {"verdict": verdict(report), "samples": samples(target, prompts, talks)}
+        quoted = may_quote(target, settings)
+        shown = samples(target, prompts, talks) if quoted else bundled_samples(decoder, target, limit, seed)
+        return report | {"verdict": verdict(report), "samples": shown, "samples_are_measured": quoted}
 
     return ranks.first(complete)
 
@@ -80,6 +83,7 @@ def conditions(
         "shape": decoder.settings.describe(),
         "suite": settings.prompts,
         "suite_digest": f"{digest([(p.messages, p.later_turns, *p.tools) for p in prompts]):x}",
+        "chat_digest": f"{digest(target.chat.system, target.chat.arguments):x}",
         "max_new_tokens": settings.max_new_tokens,
         "seed": seed,
         "hardware": hardware.describe(target.device),

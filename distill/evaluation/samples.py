@@ -1,15 +1,32 @@
 """A few replies, cut into the pieces that the drafter and the target wrote."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from distill.corpus.reader import Prompt
-from distill.decoding.loop import Reply
+from distill.decoding.loop import Decoder, Reply
 from distill.evaluation.live import Talk
-from distill.evaluation.suites import spread
+from distill.evaluation.suites import load_suite, public_name, spread
+from distill.sampling import Chance
+from distill.settings import EvalSettings
 from distill.target.loading import Target
 
 SAMPLES, SHOWN_ROUNDS, SHOWN_CHARACTERS = 4, 100, 500
+BUNDLED = 3  # one of each category
+
+
+def may_quote(target: Target, settings: EvalSettings) -> bool:
+    """Reports get shared. A reply can repeat its prompt and the system prompt, so both must be public."""
+    return settings.quote or bool(public_name(settings.prompts) and not target.chat.system)
+
+
+def bundled_samples(decoder: Decoder, target: Target, limit: int, seed: int) -> list[dict[str, Any]]:
+    """Replies that owe nothing to the user's text. They count towards no figure."""
+    prompts, chat = load_suite(EvalSettings(limit=BUNDLED)), replace(target.chat, system=None)
+    encoded = [chat.prompt(prompt.messages)[-target.position_limit // 2 :] for prompt in prompts]
+    replies = decoder.generate(encoded, limit, Chance(seed, target.device))
+    return samples(target, prompts, [[reply] for reply in replies])
 
 
 def samples(target: Target, prompts: Sequence[Prompt], talks: Sequence[Talk]) -> list[dict[str, Any]]:

@@ -42,10 +42,19 @@ SUITES = {
 
 
 def load_suite(settings: EvalSettings) -> list[Prompt]:
-    source = bundled("data") / "suite.jsonl" if settings.prompts == "suite" else settings.prompts
-    named = [name for name in SUITES if name.replace("-", "") == re.sub(r"[-_ ]", "", settings.prompts.lower())]
-    prompts = _download(named[0]) if named and not Path(source).is_file() else read_prompts(source)
+    if name := public_name(settings.prompts):
+        prompts = read_prompts(bundled("data") / "suite.jsonl") if name == "suite" else _download(name)
+    else:
+        prompts = read_prompts(settings.prompts)
     return some(prompts, settings.limit or len(prompts))
+
+
+def public_name(prompts: str) -> str | None:
+    """The bundled or public suite that is meant, or None for the user's own prompts."""
+    if prompts == "suite":
+        return prompts
+    letters = re.sub(r"[-_ ]", "", prompts.lower())
+    return next((name for name in SUITES if name.replace("-", "") == letters and not Path(prompts).is_file()), None)
 
 
 def some(prompts: list[Prompt], count: int) -> list[Prompt]:

@@ -2,31 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
-from distill.errors import DistillError
 from distill.evaluation.counters import gain
-from distill.files import check_format, read_json
 
 Figures = dict[str, Any]
-FORMAT = 1
-COMPARABLE = {  # conditions that change accepted length, whatever the drafter
+COMPARABLE = {  # conditions that change the figures, whatever the drafter
     "target": "target",
+    "precision": "precision",
     "suite_digest": "prompts",
+    "chat_digest": "system prompt or template arguments",
     "sampling": "sampler",
     "draft_tokens": "draft length",
     "drafts": "way of drafting",
+    "verification": "verification rule",
+    "tree_nodes": "tree size",
+    "lookup": "lookup in trees",
+    "confidence": "confidence",
     "max_new_tokens": "reply length",
     "method": "method",
+    "hardware": "hardware",
 }
-NEWER = {"precision": "precision", "tree_nodes": "tree size", "confidence": "confidence"}  # older reports lack these
-CONTROLS = dict.fromkeys([*range(10), *range(11, 32), *range(127, 160)], "\ufffd")  # a terminal would obey them
 
 
 @dataclass(frozen=True)
@@ -120,46 +116,23 @@ def _sizes(cost: Figures, quantised: bool) -> Sheet:
 
 def summary(report: Figures) -> str:
     """What was measured."""
-    shape = report.get("shape") or f"a chain of {report['draft_tokens']} {report['drafts']} drafts"
     return (
-        f"{report['prompts']} prompt{'s' * (report['prompts'] > 1)} ({report['suite']}), {shape}, "
+        f"{report['prompts']} prompt{'s' * (report['prompts'] > 1)} ({report['suite']}), {report['shape']}, "
         f"temperature {report['sampling']['temperature']}, {report['method']}."
     )
 
 
-def print_report(report: Figures) -> None:
-    shown = [sheet for key, sheet in sheets(report).items() if key != "contexts"]
-    old = f"Speed-up is over this decoder's plain decoding in {report['dtype']} on {report['hardware']}."
-    _print(
-        f"{report['drafter']} for {report['target']}",
-        summary(report),
-        *shown,
-        "",
-        report["verdict"]["text"] if "verdict" in report else old,
-    )
-
-
-def print_comparison(places: Sequence[Path]) -> None:
-    first, *_ = reports = [read_report(place) for place in places]
-    rows = []
-    for place, report in zip(places, reports, strict=True):
+def comparison(names: Sequence[str], reports: Sequence[Figures]) -> Sheet:
+    first, rows = reports[0], []
+    for name, report in zip(names, reports, strict=True):
         paired = report is not first and report["suite_digest"] == first["suite_digest"]
-        rows.append([str(place), _length(report), _gain(report, first) if paired else "-", _speedup(report)])
+        rows.append([name, _length(report), _gain(report, first) if paired else "-", _speedup(report)])
+    # Release 0.1 drafted only chains, for targets that were not quantised.
     stated = [{"precision": report.get("dtype"), "tree_nodes": 0, "confidence": 0} | report for report in reports]
-    unlike = [words for key, words in (COMPARABLE | NEWER).items() if any(r[key] != stated[0][key] for r in stated)]
+    values = {words: [report[key] for report in stated if key in report] for key, words in COMPARABLE.items()}
+    unlike = [words for words, found in values.items() if any(value != found[0] for value in found)]
     note = f"Not like for like: the reports differ in {', '.join(unlike)}." if unlike else ""
-    _print(Sheet(["Report", "Accepted length [95%]", "Gain over the first", "Speed-up"], rows, note))
-
-
-def read_report(place: Path) -> Figures:
-    path = place / "report.json" if place.is_dir() else place
-    if not path.is_file():
-        raise DistillError(f"There is no report at {path}. `distill run` and `distill eval` write one.")
-    report = read_json(path)
-    if not {"accepted_length", "accepted_length_ci", "by_prompt", *COMPARABLE} <= set(report):
-        raise DistillError(f"{path} is not a draft-distill report.")
-    check_format(report.get("format"), FORMAT, path)
-    return report
+    return Sheet(["Report", "Accepted length [95%]", "Gain over the first", "Speed-up"], rows, note)
 
 
 def _length(figures: Figures | None) -> str:
@@ -182,22 +155,3 @@ def _speedup(figures: Figures) -> str:
 def _amount(count: int, unit: str) -> str:
     power = min(4, (len(str(count)) - 1) // 3)
     return f"{count / 1000**power:.{3 if power else 4}g} {['', 'k', 'M', 'G', 'T'][power]}{unit}".strip()
-
-
-def _print(*parts: Sheet | str) -> None:
-    def text(words: str) -> Text:  # names and categories are the user's
-        return Text(words.translate(CONTROLS))
-
-    console = Console(highlight=False)
-    for part in parts:
-        if isinstance(part, str):
-            console.print(text(part))
-            continue
-        table = Table(*(Column(text(name), overflow="fold") for name in part.headers), box=box.SIMPLE_HEAD)
-        table.show_edge = False
-        for row in part.rows:
-            table.add_row(*map(text, row))
-        console.line()
-        console.print(table)
-        if part.note:
-            console.print(text(part.note), style="dim")

@@ -7,7 +7,7 @@ FEW_PROMPTS = 5  # resampling fewer shows little of their spread
 
 def verdict(report: dict[str, Any]) -> dict[str, str]:
     """`outcome` is `pays`, `no better than lookup`, `nothing`, `unclear`, or `untimed`."""
-    where = f"in draft-distill's decoder ({report.get('precision', report['dtype'])}) on {report['hardware']}"
+    where = f"in draft-distill's decoder ({report['precision']}) on {report['hardware']}"
     if not report.get("speedup_ci"):
         return {
             "outcome": "untimed",

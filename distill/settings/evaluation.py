@@ -12,3 +12,5 @@ class EvalSettings(Settings):
     """The longest reply."""
     batch_size: Count = 16
     """Replies decoded at once. Speed is timed at batch 1, 2, 4, … up to this."""
+    quote: bool = False
+    """Take the report's sample replies from your own prompts. Default: only from bundled or public ones."""
