@@ -9,7 +9,6 @@ from distill.evaluation.counters import gain
 Figures = dict[str, Any]
 COMPARABLE = {  # conditions that change the figures, whatever the drafter
     "target": "target",
-    "precision": "precision",
     "suite_digest": "prompts",
     "chat_digest": "system prompt or template arguments",
     "sampling": "sampler",
@@ -21,6 +20,7 @@ COMPARABLE = {  # conditions that change the figures, whatever the drafter
     "confidence": "confidence",
     "max_new_tokens": "reply length",
     "method": "method",
+    "precision": "precision",
     "hardware": "hardware",
 }
 
