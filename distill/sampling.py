@@ -50,11 +50,14 @@ class Sampler:
         logits, penalty = logits.float(), self.repetition_penalty
         return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
+    def scale(self, logits: Tensor) -> Tensor:
+        return logits.float() if self.temperature == 1 else logits.float() / self.temperature
+
     def probs(self, logits: Tensor) -> Tensor:
         """[..., V] logits → float32 probabilities."""
         if self.temperature == 0:
             return torch.zeros_like(logits, dtype=torch.float32).scatter_(-1, likeliest(logits)[..., None], 1.0)
-        p = (logits.float() / self.temperature).softmax(-1)
+        p = self.scale(logits).softmax(-1)
         if 0 < self.top_k < p.shape[-1]:
             p = _keep_from(p, p.topk(self.top_k).values[..., -1:])
         if self.top_p < 1:

@@ -147,12 +147,13 @@ def test_stored_batched_and_lone_states_agree(tmp_path, architecture, capsys):
     batched = online(examples)
     for row, example in enumerate(examples):
         alone, known = online([example])[0, :-1], (row, slice(len(example) - 1))
-        for part in ("taps", "final"):
+        for part, first in (("taps", 0), ("final", len(example.prompt) - 1)):
             expected = getattr(alone, part)
             torch.testing.assert_close(getattr(batched[known], part), expected, atol=1e-3, rtol=1e-3)
-            assert ((getattr(stored[known], part) - expected).norm(dim=-1) < 0.02 * expected.norm(dim=-1)).all()
+            error = (getattr(stored[known], part) - expected).norm(dim=-1) / expected.norm(dim=-1)
+            assert error[first:].max() < 0.02
     on_disk = sum(path.stat().st_size for path in tmp_path.glob("corpus/states*/*"))
-    assert on_disk == pytest.approx(stored_bytes(sum(map(len, examples)), 32, 3), rel=0.06)
+    assert on_disk == pytest.approx(stored_bytes(sum(map(len, examples)), examples.trained_tokens, 32, 3), rel=0.06)
     assert "Stored states will take" in capsys.readouterr().err
 
 
@@ -172,8 +173,9 @@ def test_an_outlying_channel_does_not_blur_the_others(tmp_path):
     torch.manual_seed(0)
     final = torch.randn(200, 32) * torch.tensor([1000.0] + [1.0] * 31)
     stored = StoredStates(tmp_path, tiny.target(), (1,))
-    stored.write(0, [States(final[:, None], final)])
-    assert (stored([Example.of([0] * 100, [0] * 100)]).final[0] - final)[:, 1:].abs().max() < 0.05
+    examples = [Example.of([0], [0] * 199)]
+    stored.write(0, examples, [States(final[:, None], final)])
+    assert (stored(examples).final[0] - final)[:, 1:].abs().max() < 0.05
 
 
 def test_the_split_holds_out_whole_groups_and_their_prompts(tmp_path):

@@ -38,6 +38,20 @@ def test_ragged_refilled_batches_equal_plain_uncached_decoding(architecture):
     assert target.tier == "single" or any(count for reply in replies for count in reply.accepted)
 
 
+@pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
+def test_prompts_that_start_alike_share_a_pass_and_keep_their_own_text_and_states(architecture):
+    """Long enough for the cache to widen and, once the first row is done, to narrow again."""
+    target, uncached, start = tiny.target(architecture), tiny.model(architecture), [3 + i * 7 % 40 for i in range(70)]
+    prompts, limits = [start + prompt for prompt in tiny.prompts(3)] + [start, [5, 6], [7]], [3, 36, 5, 30, 44, 44]
+    decoder = Decoder(target, GREEDY, set(), batch_size=4, keep_taps=(1,))
+    for reply in decoder.generate(prompts, limits, tiny.chance()):
+        text = torch.tensor([reply.prompt + reply.tokens[:-1]])
+        with torch.no_grad():
+            own = uncached(text, output_hidden_states=True, use_cache=False)
+        assert own.logits[0, len(reply.prompt) - 1 :].argmax(-1).tolist() == reply.tokens
+        assert (reply.states.taps[:, 0] - own.hidden_states[1][0]).norm() < 1e-4 * own.hidden_states[1].norm()
+
+
 @pytest.mark.parametrize("name", [*tiny.FAMILIES, "ngram", "none"])
 def test_every_drafter_gives_each_row_of_a_batch_what_it_gets_alone(name):
     target, uncached, prompts = tiny.target(vocab_size=12), tiny.model(vocab_size=12), tiny.prompts(7, 12)

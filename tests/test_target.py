@@ -5,6 +5,7 @@ import torch
 from distill import hardware
 from distill.errors import DistillError
 from distill.settings import TargetSettings
+from distill.target.attention import by_products
 from distill.target.chat import Chat
 from distill.target.loading import Target, load_target
 
@@ -73,3 +74,15 @@ def test_prompts_are_rendered_as_serving_would():
     assert tokenizer.decode(Chat(tokenizer).open_turn("Write a")) == "<s>u:Write a"
     tokenizer.chat_template = None
     assert tokenizer.decode(Chat(tokenizer).prompt(chat)) == "Hi {{ x }}"
+
+
+@pytest.mark.parametrize("offset", [0, 60])
+def test_attention_in_bfloat16_keeps_small_differences_between_large_scores(offset):
+    """Some models add a large bias to their queries and keys."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2, 4, 3, 16), *torch.randn(2, 2, 2, 40, 16)
+    q[..., 0] = k[..., 0] = offset
+    q, k, v = (x.bfloat16() for x in (q, k, v))
+    keys, values = (x.double().repeat_interleave(2, 1) for x in (k, v))
+    expected = (q.double() @ keys.mT / 4).softmax(-1) @ values
+    assert (by_products(q, k, v, q.new_zeros(2, 1, 3, 40)) - expected).norm() < 0.02 * expected.norm()

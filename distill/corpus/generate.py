@@ -99,7 +99,7 @@ class Generation:
         if taps is not None:
             turns = self._wanted(corpus.totals) * self.source.turns
             replies = min(self.most_tokens - corpus.total("tokens"), turns * data.max_new_tokens)
-            size = stored_bytes(int(replies), target.embedding.shape[1], len(taps))
+            size = stored_bytes(int(replies), int(replies), target.embedding.shape[1], len(taps))
             bound = "about" if self.given else "up to"
             say(f"Stored states will take {bound} {size / 1e6:,.0f} MB for the replies; the prompts add their share.")
         writers, mine = ranks.size(), ranks.rank()
@@ -174,7 +174,8 @@ class Generation:
         ]
         corpus.forget(number)
         if states:
-            StoredStates(corpus.folder, target, taps or ()).write(number, [states[key] for key in sorted(states)])
+            stored = StoredStates(corpus.folder, target, taps or ())
+            stored.write(number, examples, [states[key] for key in sorted(states)])
         corpus.write(number, examples)
         tokens = sum(int(example.trained.sum()) for example in examples)
         self.update(self._done(tokens, time.monotonic() - began, count), f"{corpus.total('tokens') + tokens:,} tokens")

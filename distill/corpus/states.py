@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from distill import ranks
@@ -31,7 +33,8 @@ class OnlineStates:
 
 
 class StoredStates:
-    """One file per shard, in a folder per set of taps, with a row for each of the shard's tokens.
+    """One file per shard, in a folder per set of taps. Every token has its taps there, and those marked `kept` their
+    final state: a reply's tokens and the one before them. The others' reads as zero.
 
     A value is `int8 · scale of its token and tap · scale of its channel`. The channel scales keep a few outlying
     channels from using up the range of all the others.
@@ -41,15 +44,14 @@ class StoredStates:
         self.folder = corpus / "-".join(["states", *map(str, taps)])
         self.online, self.target = OnlineStates(target, taps), target
 
-    def write(self, shard: int, states: Sequence[States]) -> None:
+    def write(self, shard: int, examples: Sequence[Example], states: Sequence[States]) -> None:
         """`states` has one entry per example, with a row per token."""
-        tensors: dict[str, Tensor] = {}
-        for part in PARTS:
-            values = [getattr(example, part) for example in states]
-            sample = torch.cat(
-                [x[len(x) // 4 :: 1 + len(x) // 32] for x in values]
-            ).float()  # first positions are outliers
-            channel = sample.square().mean(0).sqrt().clamp(min=1e-12)
+        kept = [example.trained | pad(example.trained[1:], (0, 1)) for example in examples]
+        finals = [x.final[marks] for x, marks in zip(states, kept, strict=True)]
+        tensors = {"kept": torch.cat(kept)}
+        for part, values in zip(PARTS, ([x.taps for x in states], finals), strict=True):
+            sample = torch.cat([x[len(x) // 4 :: 1 + len(x) // 32] for x in values])  # first positions are outliers
+            channel = sample.float().square().mean(0).sqrt().clamp(min=1e-12)
             codes, scales = zip(*(_quantise(x / channel) for x in values), strict=True)
             tensors |= {part: torch.cat(codes), f"{part}_token": torch.cat(scales), f"{part}_channel": channel.cpu()}
         with atomic(self._path(shard)) as scratch:
@@ -67,22 +69,27 @@ class StoredStates:
             for done, shard in enumerate(mine):
                 update(done / len(mine), f"{done:,} of {len(mine):,} shards")
                 first, end = shards.searchsorted([shard, shard + 1])
-                self.write(shard, [self.online([example])[0] for example in examples[first:end]])
+                self.write(shard, examples[first:end], [self.online([example])[0] for example in examples[first:end]])
         ranks.gather(None)
 
     def __call__(self, examples: Sequence[Example]) -> States:
-        parts: dict[str, list[Tensor]] = {part: [] for part in PARTS}
-        for example in examples:
-            span = slice(example.offset, example.offset + len(example))
+        target, count, width = self.target, len(self.online.taps), self.target.head.weight.shape[1]
+        shape = len(examples), max(map(len, examples))
+        states = States(target.embedding.new_zeros(*shape, count, width), target.embedding.new_zeros(*shape, width))
+        for row, example in enumerate(examples):
+            start, end = example.offset, example.offset + len(example)
             with safe_open(self._find(example.shard), "pt") as file:
-                for part, rows in parts.items():
-                    codes, scales = (file.get_slice(name)[span] for name in (part, f"{part}_token"))
-                    channel = file.get_tensor(f"{part}_channel")
-                    if part == "taps" and not self.online.taps:
-                        codes, scales, channel = codes[:, :0], scales[:, :0], channel[:0]
-                    values = codes.to(self.target.device).float().mul_(scales.to(self.target.device))
-                    rows.append(values.mul_(channel.to(values)).to(self.target.dtype))
-        return States(*(pad_sequence(rows, batch_first=True) for rows in parts.values()))
+                whole = "kept" not in file.keys()  # in format 1  # noqa: SIM118
+                kept = torch.ones(end, dtype=torch.bool) if whole else file.get_slice("kept")[:end]
+                rows = slice(int(kept[:start].sum()), int(kept.sum()))
+                states.final[row, : len(example)][kept[start:]] = self._read(file, "final", rows)
+                if count:
+                    states.taps[row, : len(example)] = self._read(file, "taps", slice(start, end))
+        return states
+
+    def _read(self, file: Any, part: str, rows: slice) -> Tensor:
+        codes, scales = (file.get_slice(name)[rows].to(self.target.device) for name in (part, f"{part}_token"))
+        return codes.float().mul_(scales).mul_(file.get_tensor(f"{part}_channel").to(scales)).to(self.target.dtype)
 
     def _is_whole(self, shard: int) -> bool:
         try:
@@ -104,9 +111,9 @@ class StoredStates:
         return self.folder / f"{shard:05}.safetensors"
 
 
-def stored_bytes(tokens: int, width: int, taps: int) -> int:
-    """Disk for the taps and the final state: a byte a value, and a float32 scale for each."""
-    return tokens * (taps + 1) * (width + 4)
+def stored_bytes(tokens: int, reply_tokens: int, width: int, taps: int) -> int:
+    """Disk for the taps and the final states: a byte a value, and a float32 scale for each."""
+    return tokens + (tokens * taps + reply_tokens) * (width + 4)
 
 
 def _quantise(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, islice
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -16,6 +17,7 @@ from distill.settings import DecodingSettings
 from distill.target.model import LanguageModel, States
 
 PREFILL_TOKENS = 2048  # prompts share a pass up to this many tokens, padding included
+PREFILL_PADDING = 128  # tokens, which cost about as much as one more pass
 # The share of free rows at which new prompts come in. A CPU waits longer: its attention costs every row as much as the
 # longest, so rows of one age go faster than a batch that is always full.
 REFILL_AT = {"cpu": 1 / 2, "cuda": 1 / 8}
@@ -89,7 +91,7 @@ class Decoder:
         while waiting or batch.replies:
             if batch.free >= batch.size * REFILL_AT[self.target.device.type]:
                 while waiting and batch.free:
-                    count = min(len(waiting), batch.free, max(1, PREFILL_TOKENS // len(waiting[0].prompt)))
+                    count = _prefill_count([len(reply.prompt) for reply in islice(waiting, batch.free)])
                     yield from batch.prefill([waiting.popleft() for _ in range(count)])
             if batch.replies:
                 yield from batch.advance()
@@ -165,6 +167,12 @@ class Batch:
                 self.rounds.move(len(self.replies) - 1, row)
                 self.replies[row] = self.replies[-1]
                 self.replies.pop()
+
+
+def _prefill_count(lengths: list[int]) -> int:
+    """How many prompts of these descending lengths share the next pass."""
+    fitting = lengths[: max(1, PREFILL_TOKENS // lengths[0])]
+    return sum(padding <= PREFILL_PADDING for padding in accumulate(lengths[0] - length for length in fitting))
 
 
 def _drafts(outcome: Outcome) -> list[tuple[list[int], list[int]]]:

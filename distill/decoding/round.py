@@ -60,7 +60,7 @@ class Rounds:
 
     def prefill(self, rows: slice, tokens: Tensor, counts: Tensor, limits: Tensor) -> Outcome:
         """Starts rows on prompts [B, N], of which `counts` [B] tokens are real."""
-        states = self.target.extend(self.cache, rows, tokens, self.taps)
+        states = self.target.prefill(self.cache, rows, tokens, self.taps)
         logits = self.target.head(states.final[torch.arange(len(tokens)), counts - 1])
         if self.seen is not None:
             real = torch.arange(tokens.shape[1], device=tokens.device) < counts[:, None]

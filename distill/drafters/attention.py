@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
+from distill.target.attention import by_products
+
 KeysValues = tuple[Tensor, Tensor]  # each [..., kv heads, d]
 LONG = 2048  # context length from which a GPU attends in one sparse kernel, and a CPU recomputes in the backward pass
 TILE = 128  # queries and keys in a block of that kernel
@@ -25,11 +27,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
 
 def attend_by_products(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
     """The same, with the heads of a group as one matrix. With its backward pass, this takes a CPU a third as long."""
-    (batch, count, heads, d), groups = q.shape, k.shape[1]
-    scores = (q * d**-0.5).transpose(1, 2).reshape(batch, groups, -1, d) @ k.mT
-    hidden = torch.where(visible, 0, -torch.inf).to(scores.dtype)
-    weights = (scores.view(batch, heads, count, -1) + hidden).softmax(-1)
-    return (weights.view_as(scores) @ v).view(batch, heads, count, d).transpose(1, 2)
+    return by_products(q.transpose(1, 2), k, v, torch.where(visible, 0, -torch.inf).to(k.dtype)).transpose(1, 2)
 
 
 def within(visible: Tensor, earliest: Tensor | None) -> Tensor:

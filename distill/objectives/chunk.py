@@ -103,11 +103,11 @@ class Chunk:
 
     @once
     def log_q(self) -> Tensor:
-        return self._log_softmax(self.logits)
+        return self._scores.log_softmax(-1)
 
     @once
     def q(self) -> Tensor:
-        return self.log_q.exp()
+        return self._scores.softmax(-1)
 
     @once
     def p(self) -> Tensor:
@@ -120,25 +120,36 @@ class Chunk:
 
     @once
     def p_log_p(self) -> Tensor:
-        return self._rows((self._p * self._p.clamp(min=1e-30).log()).sum(-1))
+        return self._rows(_dot(self._p, self._p.clamp(min=1e-30).log_()))
 
     @once
     def untruncated_log_p(self) -> Tensor:
         if self._columns.weight is not None:
-            return self._rows(self._log_softmax(self._columns.of(self._teacher_logits)))
-        return self._rows(self._columns.of(self._log_softmax(self._teacher_logits)))
+            return self._rows(self._scaled(self._columns.of(self._teacher_logits)).log_softmax(-1))
+        return self._rows(self._columns.of(self._scaled(self._teacher_logits).log_softmax(-1)))
 
     @once
     def alpha(self) -> Tensor:
         """[a, D] the acceptance rate of a sampled draft."""
-        return self.mass - (self.p - self.q).relu_().sum(-1)  # Σ min(p, q), with a cheaper backward pass
+        return self.mass - self._gap.relu().sum(-1)  # Σ min(p, q), with a cheaper backward pass
 
     @once
     def cross_entropy(self) -> Tensor:
         """[a, D] -Σ p log q. Its gradient is known, and costs half of what autograd's way back would."""
-        value = -(self.p * self.log_q.detach()).sum(-1)
-        slope = torch.addcmul(self.p, self.q.detach(), self.mass[..., None], value=-1)
+        scores, q = self._scores.detach(), self.q.detach()
+        log_total = scores.amax(-1) - q.amax(-1).log()  # log q = scores - log_total
+        value = self.mass * log_total - _dot(self.p, scores)
+        reduced = self._columns.ids is not None and self._columns.weight is None  # or else the mass is 1
+        slope = torch.addcmul(self.p, q, self.mass[..., None], value=-1) if reduced else self._gap.detach()
         return _Slope.apply(self.logits, value, slope, -1 / self._sampler.temperature)
+
+    @once
+    def _scores(self) -> Tensor:
+        return self._scaled(self.logits)
+
+    @once
+    def _gap(self) -> Tensor:
+        return self.p - self.q
 
     @once
     def _teacher_logits(self) -> Tensor:
@@ -160,10 +171,14 @@ class Chunk:
             p /= p.sum(-1, keepdim=True).clamp(min=1e-30)
         return p
 
-    def _log_softmax(self, logits: Tensor) -> Tensor:
-        weight, scale = self._columns.weight, 1 / self._sampler.temperature
-        scaled = logits.float() * scale if weight is None else torch.add(weight.log(), logits, alpha=scale)
-        return scaled.log_softmax(-1)
+    def _scaled(self, logits: Tensor) -> Tensor:
+        scaled, weight = self._sampler.scale(logits), self._columns.weight
+        return scaled if weight is None else scaled + weight.log()
 
     def _rows(self, by_position: Tensor) -> Tensor:
         return by_position.index_select(0, self._index.flatten()).unflatten(0, self._index.shape)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    """Over the last dimension. A CPU is spared the products; a GPU's compiler fuses them."""
+    return (a * b).sum(-1) if a.is_cuda else (a[..., None, :] @ b[..., None, :].mT)[..., 0, 0]

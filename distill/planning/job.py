@@ -149,7 +149,7 @@ class Job:
         )
         products = (self.trained + self.frozen + head) * (4 + 2 * len(recipe.export.to))
         return {
-            "corpus": 5 * positions + self.stores * stored_bytes(positions, width, self.taps),
+            "corpus": 5 * positions + self.stores * stored_bytes(positions, int(tokens), width, self.taps),
             "checkpoint": checkpoint,
             "drafter and exports": max(products, checkpoint),
         }

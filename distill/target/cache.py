@@ -13,6 +13,7 @@ from transformers import Cache, DynamicCache
 from distill.target.static import static_slots
 
 ATTENTION_KINDS = {"full_attention", "sliding_attention", "chunked_attention"}
+SPAN_STEP = 32  # slots by which a batch's cache widens on a CPU
 
 
 class SlotCache(Cache):
@@ -21,7 +22,7 @@ class SlotCache(Cache):
     def __init__(self, rows: int, slots: int, device: torch.device, like: "SlotCache | None" = None) -> None:
         """Given a used cache of the same model, layers of one shape share a tensor, and so move in one operation."""
         super().__init__(layers=[])
-        self.shape = rows, slots
+        self.slots_a_row = self.span = slots  # that there is memory for, and that it is laid out for
         self.length = torch.zeros(rows, dtype=torch.long, device=device)  # committed tokens
         self.buffers: dict[int, list[Tensor]] = {}  # layer → keys and values, [rows, heads, slots, d]
         self.pools: list[Tensor] = []  # the same memory, [layers, rows, heads, slots, d]
@@ -39,6 +40,10 @@ class SlotCache(Cache):
         self.rows, length = rows, self.length[rows, None]
         self.end = static_slots() or int(length.max()) + offset + count
         self.past, self.aligned = self.end - count, len(length) == 1 and not static_slots()
+        if len(length) > 1 and length.is_cpu and not static_slots() and length.any():
+            self.end = self._fit(int(self.length.max()) + offset + count)
+        elif self.end > self.span:
+            self._fit(self.end)
         self.slots = length + torch.arange(offset, offset + count, device=length.device)
         self.row_index = torch.arange(len(length), device=length.device)[:, None]
         self.visible = torch.arange(self.end, device=length.device) <= self.slots[..., None] if self.past else None
@@ -78,6 +83,11 @@ class SlotCache(Cache):
             row, to, source = (index.to(pool.device) for index in places)
             pool[:, self.rows][:, row, :, to] = pool[:, self.rows][:, row, :, source]
 
+    def share(self, rows: slice, count: int) -> None:
+        """Gives all these rows the first `count` tokens of the first of them."""
+        for pool in self.pools:
+            pool[:, rows.start + 1 : rows.stop, :, :count] = pool[:, rows.start, None, :, :count]
+
     def commit(self, rows: slice, counts: Tensor) -> None:
         self.length[rows] += counts
 
@@ -91,10 +101,22 @@ class SlotCache(Cache):
         self.length[source] = 0
 
     def _allocate(self, layers: list[int], pair: list[Tensor]) -> None:
-        rows, slots = self.shape
-        keys, values = (x.new_zeros(len(layers), rows, x.shape[1], slots, x.shape[3]) for x in pair)
+        pools = [x.new_zeros(len(layers), len(self.length), x.shape[1], self.slots_a_row, x.shape[3]) for x in pair]
+        keys, values = (_laid_out(pool, self.span) for pool in pools)
         self.buffers |= {layer: [keys[index], values[index]] for index, layer in enumerate(layers)}
         self.pools += [keys, values]
+
+    def _fit(self, needed: int) -> int:
+        """Lays the rows out just over `needed` slots apart: a CPU multiplies contiguous keys without copying them."""
+        if not needed <= self.span < needed + 2 * SPAN_STEP:
+            self.span = min(self.slots_a_row, needed + SPAN_STEP)
+            used = max([self.rows.stop, *(self.length.nonzero()[:, 0] + 1).tolist()])
+            for pair in self.buffers.values():
+                for index, old in enumerate(pair):
+                    kept, pair[index] = old[:used, :, : self.span].clone(), _laid_out(old, self.span)
+                    pair[index][:used, :, : kept.shape[2]] = kept
+            self.pools = [_laid_out(pool, self.span) for pool in self.pools]
+        return self.span
 
     # transformers asks these when it builds the masks of a prefill itself.
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -102,6 +124,12 @@ class SlotCache(Cache):
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.end, 0
+
+
+def _laid_out(x: Tensor, span: int) -> Tensor:
+    """The memory of [..., rows, heads, slots, d], seen with `span` slots."""
+    *lead, heads, _, d = x.shape
+    return x.as_strided((*lead, heads, span, d), (*x.stride()[:-4], heads * span * d, span * d, d, 1))
 
 
 class ScatteredCache(SlotCache):

@@ -22,10 +22,7 @@ class Head:
 
     def __call__(self, state: Tensor) -> Tensor:
         """[..., H] → [..., V], differentiable in `state`."""
-        if state.requires_grad:
-            logits = nn.functional.linear(state.to(self.weight.dtype), self.weight, self.bias)
-        else:
-            logits = self._linear(state)
+        logits = _Product.apply(state, self) if state.requires_grad else self._linear(state)
         if self.scale != 1:
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
@@ -36,6 +33,10 @@ class Head:
     @cached_property
     def _linear(self) -> FrozenLinear:
         return FrozenLinear(self.weight, self.bias)
+
+    @cached_property
+    def _transposed(self) -> FrozenLinear:
+        return FrozenLinear(self.weight.T)
 
     def plain(self) -> "Head":
         """The weight alone."""
@@ -48,6 +49,19 @@ class Head:
         if dtype == self.weight.dtype:
             return self
         return replace(self, weight=self.weight.to(dtype), bias=None if self.bias is None else self.bias.to(dtype))
+
+
+class _Product(torch.autograd.Function):
+    """Takes the packed weights both ways."""
+
+    @staticmethod
+    def forward(ctx: Any, state: Tensor, head: Head) -> Tensor:
+        ctx.head = head
+        return head._linear(state)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return ctx.head._transposed(gradient), None
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from distill.target.head import Head, find_head
 
 Tier = Literal["batched", "single", "forward"]
 NO_LIMIT = 1 << 20  # positions of a model whose config states none
+WORTH_A_PASS = 64  # tokens saved
 
 
 @dataclass
@@ -67,9 +68,8 @@ class LanguageModel:
             finals.append(arguments[0].to(self.device))
             return arguments[0][:, :0]
 
-        inner = [
-            j for j in taps if j < self.config.num_hidden_layers
-        ]  # the tap after the last layer is the final state
+        # The tap after the last layer is the final state.
+        inner = [j for j in taps if j < self.config.num_hidden_layers]
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
             output = self.model(tokens, output_hidden_states=inner or False, use_cache="cache" in inputs, **inputs)
         if not finals:
@@ -98,6 +98,16 @@ class LanguageModel:
             if len(mask) == 1:  # only models that mix kinds of layer take a mask for each
                 (mask,) = mask.values()
         return self.states(tokens, taps, cache=cache, attention_mask=mask, position_ids=positions)
+
+    def prefill(self, cache: SlotCache | StockCache, rows: slice, tokens: Tensor, taps: Sequence[int]) -> States:
+        """A pass over [B, N] tokens into empty rows. What all start with, such as a system prompt, is computed once."""
+        shared = int((tokens == tokens[:1]).all(0)[:-1].cumprod(0).sum())
+        if not isinstance(cache, SlotCache) or shared * (len(tokens) - 1) < WORTH_A_PASS:
+            return self.extend(cache, rows, tokens, taps)
+        start = self.extend(cache, slice(rows.start, rows.start + 1), tokens[:1, :shared], taps)[[0] * len(tokens)]
+        cache.share(rows, shared)
+        rest = self.extend(cache, rows, tokens[:, shared:], taps, offset=shared)
+        return States(torch.cat([start.taps, rest.taps], 1), torch.cat([start.final, rest.final], 1))
 
     @property
     def attention(self) -> tuple[int, int, int]:

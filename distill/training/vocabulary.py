@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distill.console import say
+from distill.corpus.batches import possible_anchors
 from distill.corpus.states import StateSource
 from distill.corpus.store import Example
 from distill.drafters.base import Drafter, Sample
@@ -43,9 +44,8 @@ def draw_sample(examples: Sequence[Example], source: StateSource, mass: Tensor) 
     parts: list[tuple[Tensor, ...]] = []
     for example in examples:
         states, tokens = source([example])[0], example.tokens.to(mass.device, torch.long)
-        at = torch.arange(1, len(example) - 1, device=mass.device)
-        if len(at) > 16:  # the first activations are huge, and a template's words are always the same
-            at = at[max(4, len(example.prompt) * 3 // 4) :] if len(example.prompt) < len(at) else at[4:]
+        at = possible_anchors(example).to(mass.device)
+        at = at[at > 4] if len(at) > 16 else at  # the first activations are huge
         around = torch.stack([tokens[at - 1], tokens[at], tokens[at + 1]], 1)
         parts.append((around, states.taps[at], states.final[at], states.final[at + 1]))
         if sum(len(part[0]) for part in parts) >= SAMPLE_ROWS:
@@ -91,4 +91,5 @@ def shortlist(
     importance = (mass + 0.02 / len(mass)).index_fill(0, present.to(mass.device, torch.long), torch.inf)
     priority, order = (importance / (1 - torch.rand(len(mass), generator=generator)).to(mass.device)).topk(size + 1)
     ids = order[:-1].sort().values
-    return Columns(student.select(ids), teacher.select(ids), ids, (priority[-1] / importance[ids]).clamp(min=1))
+    short, weight = student.select(ids), (priority[-1] / importance[ids]).clamp(min=1)
+    return Columns(short, short if teacher is student else teacher.select(ids), ids, weight)
