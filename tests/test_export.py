@@ -1,6 +1,9 @@
 import copy
 import json
+import os
 import shlex
+from contextlib import suppress
+from itertools import count
 from types import SimpleNamespace
 
 import published
@@ -25,8 +28,8 @@ from distill.files import atomic
 from distill.formats import export as formats_export
 from distill.formats import gguf
 from distill.formats.checkpoint import Stored, save_drafter
-from distill.formats.engines import METHODS
 from distill.formats.export import check_export
+from distill.formats.layout import layout
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings, ExportSettings, TargetSettings
 from distill.target.head import Head
@@ -224,7 +227,7 @@ def test_a_default_drafter_exports_for_every_engine_that_runs_its_family(tmp_pat
     target, out = tiny.target(), tmp_path / "out"
     drafter, settings = tiny.drafter(family, target), ExportSettings(target_gguf=str(tmp_path / "own.gguf"))
     gguf.write(tmp_path / "own.gguf", "llama", target.config.to_dict(), tiny.model().state_dict(), target, "f16")
-    name, engines = saved(drafter, tmp_path), [engine for engine, methods in METHODS.items() if family in methods]
+    name, engines = saved(drafter, tmp_path), list(layout(family).methods)
     check_export(settings.model_copy(update={"to": engines}), family, drafter.taps, target)
     for engine in engines:  # each replaces the one before, and spares what the user has put beside it
         command = export(name, engine, out, settings=settings)
@@ -252,7 +255,7 @@ def test_a_published_drafter_is_exported_for_the_engines_that_would_read_it_righ
     weights = tiny.model(num_hidden_layers=8).state_dict()
     gguf.write(tmp_path / "own.gguf", "llama", target.config.to_dict(), weights, target, "f16")
     drafter = Stored(name).load(target)
-    able = [engine for engine in METHODS if drafter.family in METHODS[engine] and engine not in refusals]
+    able = [engine for engine in layout(drafter.family).methods if engine not in refusals]
     for engine, reason in refusals.items():
         with pytest.raises(DistillError, match=f"{reason}.*export to {' or '.join(able)}.$"):
             check_export(ExportSettings(to=engine), drafter.family, drafter.taps, target, drafter)
@@ -260,7 +263,7 @@ def test_a_published_drafter_is_exported_for_the_engines_that_would_read_it_righ
             export(name, engine, tmp_path / engine, target)
     for engine in able:
         export(name, engine, tmp_path / engine, target, settings=settings)
-        assert f"converted with draft-distill from `{kind}`" in (tmp_path / engine / "README.md").read_text()
+        assert f"converted with draft-distill from `.../{kind}`" in (tmp_path / engine / "README.md").read_text()
     served = Stored(str(tmp_path / "vllm")).load(target)
     torch.testing.assert_close(our_draft(served, target)[1][0], our_draft(drafter, target)[1][0], atol=0.1, rtol=0)
     assert json.loads((tmp_path / "vllm/config.json").read_text())["max_position_embeddings"] == 1024
@@ -363,12 +366,90 @@ def test_heads_are_ones_that_engines_run(width, theirs, ours):
     assert (shape.num_attention_heads, shape.num_key_value_heads, shape.head_dim) == ours
 
 
-def test_an_export_leaves_out_the_system_prompt(target_folder, tmp_path):
-    target = load_target(TargetSettings(model=str(target_folder), dtype="float32", system="Our secret."))
-    save_drafter(tiny.drafter("eagle3", target), target, Sampler(), DecodingSettings(), tmp_path / "ours")
-    formats_export.export(str(tmp_path / "ours"), "vllm", tmp_path / "out")
-    assert "Our secret." in (tmp_path / "ours/config.json").read_text()
-    assert not any(b"Our secret." in path.read_bytes() for path in (tmp_path / "out").iterdir())
+@pytest.mark.parametrize("family", ["dflash", "standalone", "mtp"])
+def test_an_export_holds_nothing_private_and_still_finds_its_target(tmp_path, family):
+    folder = (
+        published.write_target(tmp_path / "hush/mine", "deepseek_v3") if family == "mtp" else tmp_path / "hush/mine"
+    )
+    if family != "mtp":
+        tiny.model().save_pretrained(folder)
+        tiny.tokenizer().save_pretrained(folder)
+    for file in (".env", "trainer_state.json", "train.jsonl"):
+        (folder / file).write_text("hush")
+    (folder / "LICENSE").write_text("Terms")
+    target = load_target(TargetSettings(model=str(folder), dtype="float32", system="Say hush."))
+    drafter = tiny.drafter(family, target) if family == "dflash" else None
+    name = saved(drafter or Stored("mtp" if family == "mtp" else str(folder)).load(target), tmp_path, target)
+    assert "hush" not in (tmp_path / "drafter/README.md").read_text()
+    for engine in layout(family).methods:
+        command = formats_export.export(name, engine, tmp_path / engine)
+        assert not [path for path in (tmp_path / engine).iterdir() if b"hush" in path.read_bytes()]
+        assert engine != "vllm" or family == "mtp" or str(folder) in command
+    assert (tmp_path / "vllm/LICENSE").exists() == (family == "mtp")
+    assert formats_export.target_of(Stored(str(tmp_path / "vllm"))).name == str(folder)
+
+
+def test_on_another_machine_an_export_asks_for_its_target(tmp_path, target_folder, monkeypatch):
+    target = load_target(TargetSettings(model=str(target_folder), dtype="float32"))
+    name = saved(tiny.drafter("dflash", target), tmp_path, target)
+    for engine in ("vllm", "transformers"):
+        export(name, engine, tmp_path / engine, target)
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "elsewhere"))
+    with pytest.raises(DistillError, match=r"no model folder.*--target"):
+        formats_export.target_of(Stored(str(tmp_path / "vllm")))
+    with pytest.raises(DistillError, match="Name the drafter that it was made from"):
+        Stored(str(tmp_path / "transformers"))
+
+
+def test_a_drafter_cannot_choose_whose_code_an_export_runs(tmp_path):
+    stored = Stored(saved(tiny.drafter("standalone", tiny.target()), tmp_path))
+    with pytest.raises(DistillError, match="own code, name it with --target"):
+        formats_export.target_of(stored, trust_remote_code=True)
+
+
+@pytest.mark.parametrize("folder", ["drafter", "out"])
+def test_saving_again_spares_the_users_files_and_an_edited_card(tmp_path, folder):
+    def write(drafter):
+        export(saved(drafter, tmp_path), "vllm", tmp_path / "out")
+        return (tmp_path / folder / "model.safetensors").read_bytes()
+
+    first = write(tiny.drafter("standalone", tiny.target()))
+    (tmp_path / folder / ".git").mkdir()
+    mine = [tmp_path / folder / name for name in (".git/HEAD", "tokens.txt", "README.md")]
+    for path in mine:
+        path.write_text("mine")
+    for _ in range(2):
+        assert write(tiny.drafter("eagle3", tiny.target())) != first
+    assert {path.read_text() for path in mine} == {"mine"} and not (tmp_path / folder / "tokenizer.json").exists()
+
+
+def test_a_stop_while_an_export_is_replaced_never_mixes_two_drafters(tmp_path, monkeypatch):
+    target, out, move = tiny.target(num_hidden_layers=6), tmp_path / "out", os.replace
+    names = [saved(tiny.drafter("eagle3", target, taps=[1, 2, n]), tmp_path / str(n), target) for n in (3, 4)]
+
+    def held():
+        files = out / "config.json", out / "model.safetensors"
+        return [path.read_bytes() for path in files] if files[1].exists() else None
+
+    whole, seen = [export(name, "vllm", out, target) and held() for name in names], []
+
+    def watched(*paths):
+        seen.append(held())
+        if len(seen) == stop:
+            raise KeyboardInterrupt
+        move(*paths)
+
+    for stop in count(1):  # noqa: B007
+        seen.clear()
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            patch.setattr(os, "rename", watched)
+            patch.setattr(os, "replace", watched)
+            export(names[0], "vllm", out, target)
+            break
+        assert held() in (None, *whole)
+        export(names[1], "vllm", out, target)
+        assert held() == whole[1] and len(list(out.iterdir())) == 3
+    assert None in seen and held() == whole[0]
 
 
 def test_tensors_that_cannot_be_written_give_a_plain_error(tmp_path):

@@ -11,7 +11,8 @@ from transformers import MuseGlimmerAssistantModel
 from distill.errors import DistillError
 from distill.files import write_json
 from distill.formats import causal_dflash
-from distill.formats.gguf import KEYS, Config, Tensors
+from distill.formats.gguf import KEYS
+from distill.formats.layout import Config, Tensors
 
 NAMES = {"fc.weight": "encoder.fc.weight", "hidden_norm.weight": "encoder.output_norm_enc.weight"}
 SHARED = (*KEYS.values(), "hidden_act", "layer_types", "rope_parameters")  # keys that it has under our names

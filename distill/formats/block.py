@@ -1,5 +1,6 @@
 """DFlash and DSpark as vLLM and SGLang read them."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -7,15 +8,15 @@ import torch
 
 from distill.drafters.block import Block, DFlash, DSpark
 from distill.errors import DistillError
-from distill.formats.published import Config
-from distill.formats.tapped import common_config, from_config, load_weights, open_weights, read_shape, write_weights
+from distill.formats import tapped
+from distill.formats.layout import Config, Layout, Pairing, is_reduced
 from distill.target.loading import Target
 from distill.target.pretrained import find_file
 from distill.target.tensors import unpickle
 
 
 def write(drafter: DFlash, target: Target, folder: Path) -> Config:
-    write_weights(drafter, folder, always_head=False)
+    tapped.write_weights(drafter, folder, always_head=False)
     block = drafter.block
     # Both engines name the layers whose outputs are tapped.
     nested = {"target_layer_ids": [tap - 1 for tap in drafter.taps], "mask_token_id": block.mask_token_id}
@@ -27,7 +28,7 @@ def write(drafter: DFlash, target: Target, folder: Path) -> Config:
         "block_size": block.block_size,
         "is_causal": block.is_causal,
         "dflash_config": nested,
-    } | common_config(drafter)
+    } | tapped.common_config(drafter)
     if drafter.markov or drafter.vocabulary is not None:
         config["draft_vocab_size"] = len(drafter.head)
     if drafter.markov:
@@ -38,14 +39,14 @@ def write(drafter: DFlash, target: Target, folder: Path) -> Config:
 def read(name: str, config: Config, target: Target) -> DFlash:
     if not config["taps"]:
         raise KeyError("target_layer_ids")
-    taps = from_config(tuple[int, ...], config["taps"])
-    shape, tensors = read_shape(config, taps, target), open_weights(name)
+    taps = tapped.from_config(tuple[int, ...], config["taps"])
+    shape, tensors = tapped.read_shape(config, taps, target), tapped.open_weights(name)
     confidence = tensors.get("confidence_head.proj.weight")  # trainers state it under several names, or not at all
     heads = {
         "enable_confidence_head": confidence is not None,
         "confidence_head_with_markov": confidence is not None and confidence.numel() > shape.hidden_size,
     }
-    block = from_config(Block, {"is_causal": None} | config | heads)
+    block = tapped.from_config(Block, {"is_causal": None} | config | heads)
     if block.is_causal is None and len(set(shape.windows)) < 2:  # only mixed layers need the rule
         block = replace(block, is_causal=bool(shape.windows))
     if not 0 <= block.mask_token_id < len(target.head) or block.block_size + block.sample_from_anchor < 2:
@@ -59,5 +60,35 @@ def read(name: str, config: Config, target: Target) -> DFlash:
             raise DistillError(f"{path} should hold one row of an embedding.")
         table[block.mask_token_id] = row.detach().flatten()
         tensors["embed_tokens.weight"] = table
-    load_weights(drafter, tensors, name)
+    tapped.load_weights(drafter, tensors, name)
     return drafter
+
+
+def misread(pairing: Pairing, engine: str) -> Iterator[str]:
+    family, target, has = pairing.family, pairing.target, pairing.config.get
+    own_head = "lm_head.weight" in pairing.tensors and not is_reduced(pairing.config)
+    mixed = has("is_causal") is None and len(set(has("layer_types", ()))) > 1
+    features = {
+        "an embedding of its own": (tapped.own_embedding(pairing), "sglang transformers"),
+        "a head of its own": (own_head, "sglang transformers"),
+        "no Markov head": (has("markov_rank") == 0, "sglang"),
+        "attention biases": (has("attention_bias"), "llama.cpp transformers"),
+        "a sliding window": (has("sliding_window"), "transformers"),
+        "both causal and bidirectional layers": (mixed, "llama.cpp"),
+    }
+    yield from tapped.lacking(pairing, engine, features)
+    if engine in ("sglang", "transformers") and target.ends.scales_embedding:
+        yield f"{engine} would give {family} this target's embeddings scaled. Use another `drafter.family`"
+    if engine == "transformers" and target.head.bias is not None:
+        yield f"{engine} would add this target's output bias to {family}'s logits. Use `drafter.family=standalone`"
+
+
+DFLASH = Layout(
+    write,
+    read,
+    {"vllm": "dflash", "sglang": "DFLASH", "llama.cpp": "draft-dflash", "transformers": "dflash"},
+    misread,
+    whole_vocabulary=("sglang", "transformers"),
+    gguf="dflash",
+)
+DSPARK = replace(DFLASH, methods={"vllm": "dspark", "sglang": "DSPARK", "llama.cpp": "draft-dspark"})

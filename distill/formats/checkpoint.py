@@ -5,31 +5,48 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import StrictDataclassError
 from pydantic import ValidationError
+from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from distill.drafters.base import Drafter
 from distill.errors import DistillError
-from distill.files import atomic, check_format, read_json, write_json, write_text
-from distill.formats.card import model_card
-from distill.formats.published import ON_TAPS, Config, family_of, flattened, named_target
+from distill.files import Memo, check_format, read_json, write_json
+from distill.formats.card import model_card, public
+from distill.formats.folder import install, scratch_for
+from distill.formats.layout import IN_TARGET, LAYOUTS, Config, Pairing, is_reduced, layout
+from distill.formats.published import ON_TAPS, family_of, flattened, named_target
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings
 from distill.target.loading import Target
 from distill.target.pretrained import find_file
+from distill.target.tensors import WEIGHTS
 
 FORMAT = 1
-LAYOUTS = {"eagle3": "eagle3", "dflash": "block", "dspark": "block", "mtp": "mtp", "standalone": "standalone"}
-IN_TARGET = "mtp"  # as a drafter's name: the target's own layer
 
 
 def save_drafter(drafter: Drafter, target: Target, sampler: Sampler, decoding: DecodingSettings, folder: Path) -> None:
-    notes = {
+    notes = notes_on(drafter, target, sampler, decoding)
+    with scratch_for(folder) as scratch:
+        write_drafter(drafter, target, notes, scratch / "staged")
+        install(scratch / "staged", folder, notes, model_card(notes))
+
+
+def write_drafter(drafter: Drafter, target: Target, notes: Config, folder: Path) -> Pairing:
+    """Into a new folder. Whatever layout the drafter came in, it has our names there."""
+    folder.mkdir()
+    config = layout(drafter.family).write(drafter, target, folder) | {"dtype": "float32", "distill": notes}
+    write_json(folder / "config.json", config)
+    with safe_open(folder / WEIGHTS, "pt") as file:
+        return Pairing(drafter.family, drafter.taps, config, target, file.keys())
+
+
+def notes_on(drafter: Drafter, target: Target, sampler: Sampler, decoding: DecodingSettings) -> Config:
+    return {
         "format": FORMAT,
         "family": drafter.family,
         "target": target.remembered(),
@@ -38,11 +55,32 @@ def save_drafter(drafter: Drafter, target: Target, sampler: Sampler, decoding: D
         "sampling": asdict(sampler),
         "decoding": decoding.model_dump(),
     }
-    with atomic(folder) as scratch:
-        scratch.mkdir()
-        config = layout(drafter.family).write(drafter, target, scratch)
-        write_json(scratch / "config.json", config | {"dtype": "float32", "distill": notes})
-        write_text(scratch / "README.md", model_card(notes))
+
+
+def publishable(notes: Config) -> Config:
+    """Without the system prompt and local paths. The paths are kept apart, so that it finds its target here."""
+    shown = notes | {"target": public(notes["target"])}
+    if folders := {key: notes["target"][key] for key, name in shown["target"].items() if name != notes["target"][key]}:
+        _folders(shown).put(folders)
+    return shown
+
+
+def _folders(notes: Config) -> Memo:
+    return Memo("folders", notes["target"], notes["target_traits"])
+
+
+def target_settings(drafter: str, remembered: Config | None, named: str | None, trust_remote_code: bool) -> Config:
+    """Of the target that the user has named, or else of the one that the drafter remembers."""
+    remembered = remembered or {}
+    if named is not None:  # another checkpoint, which is shown the same prompts
+        prompting = {key: remembered[key] for key in ("system", "template_args") if key in remembered}
+        return prompting | {"model": named, "trust_remote_code": trust_remote_code}
+    if not remembered:
+        raise DistillError(f"Name the target (--target): the drafter '{drafter}' does not remember one.")
+    if trust_remote_code:
+        model = remembered.get("model")
+        raise DistillError(f"To run a target's own code, name it with --target. This drafter names {model}.")
+    return remembered
 
 
 class Stored:
@@ -50,8 +88,7 @@ class Stored:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.config: Config = {}
-        self._flat: Config = {}  # the config in our keys
+        self.config: Config = {}  # in our keys
         self.notes: dict[str, Any] = {}  # empty unless we trained it
         self.target: dict[str, Any] | None = None  # the settings of the target that it names
         self.family, self.reduced = "mtp", False
@@ -61,24 +98,25 @@ class Stored:
 
     def load(self, target: Target) -> Drafter:
         with self._understanding() if self.family in ON_TAPS else nullcontext():
-            return layout(self.family).read(self.name, self._flat, target)
+            return layout(self.family).read(self.name, self.config, target)
 
     def _open(self) -> None:
         if not (path := find_file(self.name, "config.json")):
             raise DistillError(
                 f"'{self.name}' is no folder or hub name with a config.json. A run keeps its drafter in 'drafter'."
             )
-        config = self._flat = self.config = read_json(path)
+        config = self.config = read_json(path)
         if notes := config.get("distill"):
             check_format(notes.get("format"), FORMAT, path)
-            if notes.get("engine") == "llama.cpp":
-                raise DistillError(f"'{self.name}' is an export for llama.cpp. Name the drafter that it was made from.")
+            family, engine = notes["family"], notes.get("engine")
+            if engine == "llama.cpp" or (engine == "transformers" and family in ON_TAPS):
+                raise DistillError(f"'{self.name}' is an export for {engine}. Name the drafter that it was made from.")
             for key in ("target", "target_traits", "sampling", "decoding"):
                 if not isinstance(notes.get(key), dict):
                     raise KeyError(f"distill.{key}")
-            # Whoever wrote this file must not decide that the target's own code may run.
-            self.target = {key: value for key, value in notes["target"].items() if key != "trust_remote_code"}
-            self.notes, family = notes | {"target": self.target}, notes["family"]
+            self.target = notes["target"] | (_folders(notes).get() or {})
+            self.target.pop("trust_remote_code", None)  # whoever wrote this file must not decide that code may run
+            self.notes = notes | {"target": self.target}
         elif family := family_of(config):
             self.target = {"model": name} if (name := named_target(config)) else None
         elif _is_language_model(config):
@@ -90,12 +128,11 @@ class Stored:
                 f"layout that draft-distill reads: its architecture is {kind}."
             )
         if family in ON_TAPS:
-            self._flat = flattened(config, family)
-            family = self._flat["family"]
+            self.config = flattened(config, family)
+            family = self.config["family"]
         elif re.search(r'"\w*_implementation\w*": ("|{[^}]*)[^"]*/', json.dumps(config)):
             raise DistillError(f"{path} asks for a kernel from the hub. A drafter may not bring code: remove that key.")
-        self.family = family
-        self.reduced = self._flat.get("draft_vocab_size") not in (None, self._flat.get("vocab_size"))
+        self.family, self.reduced = family, is_reduced(self.config)
 
     @contextmanager
     def _understanding(self) -> Iterator[None]:
@@ -119,8 +156,3 @@ def _is_language_model(config: Config) -> bool:
     return any(
         name in causal or name.endswith("ForConditionalGeneration") for name in config.get("architectures") or []
     )
-
-
-def layout(family: str) -> Any:
-    """The module with the family's `write` and `read`."""
-    return import_module(f"distill.formats.{LAYOUTS[family]}")

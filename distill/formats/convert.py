@@ -1,9 +1,7 @@
 """From our checkpoint to an engine's files and back again, to compare the logits."""
 
-import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -12,47 +10,46 @@ from torch import Tensor
 from distill.drafters.base import Drafter
 from distill.files import read_json, write_json
 from distill.formats import assistant, gguf
-from distill.formats.checkpoint import Stored, layout
-from distill.formats.engines import Pairing
+from distill.formats.checkpoint import Stored
+from distill.formats.layout import Config, Pairing, Tensors, layout
 from distill.target.loading import Target
 from distill.target.tensors import WEIGHTS
 
 PROBE = "Verification hides a drafter's faults: the text stays right, and only its speed shows them. 12 + 30 = 42.\n"
-GGUF_KINDS = {"eagle3": "eagle3", "dflash": "dflash", "dspark": "dflash"}
 # Left to itself, transformers varies the length of its drafts.
 FIXED_LENGTH = {"num_assistant_tokens_schedule": "constant", "assistant_confidence_threshold": 0.0}
 
 
 def convert(
-    engine: str, drafter: Drafter, pairing: Pairing, notes: dict[str, Any], ours: Path, staged: Path, precision: str
+    engine: str, drafter: Drafter, pairing: Pairing, ours: Path, staged: Path, depth: int, precision: str
 ) -> Drafter:
-    """Writes the checkpoint `ours` into `staged` as the engine wants it. Returns what can be read from there."""
-    config, target, depth = pairing.config, pairing.target, notes["decoding"]["draft_tokens"]
-    if drafter.family == "mtp":  # engines find it in the target's own checkpoint
-        layout("mtp").write_back(drafter, target, staged)
-        return layout("mtp").read(str(staged), {}, target)
+    """Makes the engine's files in `staged` of the checkpoint `ours`, which is used up, and reads them back."""
+    config, target, stored = pairing.config, pairing.target, layout(drafter.family)
+    staged.mkdir()
+    if stored.write_back:
+        stored.write_back(drafter, target, staged)
+        return stored.read(str(staged), {}, target)
     tensors = load_file(ours / WEIGHTS)
+    (ours / WEIGHTS).unlink()
     if engine == "llama.cpp":
-        kind = GGUF_KINDS.get(drafter.family) or gguf.MODELS[config["model_type"]]
+        kind = stored.gguf or gguf.MODELS[config["model_type"]]
         gguf.write(staged / "drafter.gguf", kind, config, tensors, target, precision, drafter.taps)
-        write_json(staged / "config.json", {})
-        config, tensors = gguf.read(staged / "drafter.gguf", config, list(tensors))
-    else:
-        tensors = {name: x.bfloat16() if x.is_floating_point() else x for name, x in tensors.items()}
-        if engine != "transformers" or not drafter.taps:
-            shutil.copytree(ours, staged, ignore=shutil.ignore_patterns(WEIGHTS), dirs_exist_ok=True)
-            save_file(tensors, staged / WEIGHTS, {"format": "pt"})
-            write_json(staged / "config.json", config | {"dtype": "bfloat16", "distill": notes})
-            if engine == "transformers":
-                path = staged / "generation_config.json"
-                write_json(path, read_json(path) | FIXED_LENGTH | {"num_assistant_tokens": depth})
-            return Stored(str(staged)).load(target)
+        write_json(staged / "config.json", {})  # for our notes
+        return _reopened(ours, *gguf.read(staged / "drafter.gguf", config, list(tensors)), target)
+    tensors = {name: x.bfloat16() if x.is_floating_point() else x for name, x in tensors.items()}
+    if engine == "transformers" and drafter.taps:
         assistant.write(staged, config, tensors, depth)
-        config, tensors = assistant.read(staged, config)
-    back = shutil.copytree(ours, ours.with_name("back"), ignore=shutil.ignore_patterns(WEIGHTS))
-    save_file({name: x.contiguous() for name, x in tensors.items()}, back / WEIGHTS, {"format": "pt"})
-    write_json(back / "config.json", config | {"distill": notes | {"engine": None}})  # in our own layout again
-    return Stored(str(back)).load(target)
+        return _reopened(ours, *assistant.read(staged, config), target)
+    if engine == "transformers":
+        path = ours / "generation_config.json"
+        write_json(path, read_json(path) | FIXED_LENGTH | {"num_assistant_tokens": depth})
+    return _reopened(ours.replace(staged), config | {"dtype": "bfloat16"}, tensors, target)  # they read our own layout
+
+
+def _reopened(folder: Path, config: Config, tensors: Tensors, target: Target) -> Drafter:
+    save_file({name: x.contiguous() for name, x in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+    write_json(folder / "config.json", config)
+    return Stored(str(folder)).load(target)
 
 
 def logit_error(drafter: Drafter, copy: Drafter, target: Target, depth: int) -> float:

@@ -16,11 +16,11 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from distill.errors import DistillError
 from distill.formats.gguf_tokens import add_tokens, splitter
-from distill.formats.published import TAPS, Config
+from distill.formats.layout import Config, Tensors
+from distill.formats.published import TAPS
 from distill.target.loading import Target
 from distill.target.tensors import read_tensors, refuse
 
-Tensors = dict[str, Tensor]
 MODELS = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # by `model_type`
 INTERLEAVED = ("llama", "eagle3")  # these rotate neighbouring dimensions, not the two halves
 FIXED_SCALINGS = ("linear", "llama3", "yarn")  # of rotary frequencies: the same at every length
@@ -40,25 +40,16 @@ DRAFTER_KEYS = {
     "eagle3": {key: key for key in ("target_hidden_size", "norm_before_residual", "norm_before_fc")},
     "dflash": {"block_size": "block_size", "sample_from_anchor": "sample_from_anchor", "attention.causal": "is_causal"},
 }
-NAMES = {
-    "embed_tokens": "token_embd",
+USUAL_NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 256)  # its modules include those of Llama and Qwen2
+OTHER_NAMES = {
     "lm_head": "output",
-    "norm": "output_norm",
     "fc": "fc",
     "hidden_norm": "enc.output_norm",
     "input_norm": "enc.output_norm",
+    "layers.0.hidden_norm": "blk.0.attn_norm_2",
     "markov_head.markov_w1": "markov_w1",
     "markov_head.markov_w2": "markov_w2",
     "confidence_head.proj": "conf_proj",
-}
-LAYER_NAMES = {
-    "input_layernorm": "attn_norm",
-    "hidden_norm": "attn_norm_2",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
-    **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
-    **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
 }
 # llama.cpp rounds a product's input to the precision of its weight. The target's states have outliers thousands of
 # times their usual size, which would overflow in f16 and drown their neighbours in q8_0.
@@ -119,37 +110,18 @@ def write(
 ) -> None:
     """`kind` is llama.cpp's architecture; `config` and `tensors` have the names of our checkpoints."""
     config = config | {"head_dim": config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]}
+    refuse(path.name, "llama.cpp has no place for", (x for x in tensors if _wanted(x, config) and not _name(x)))
+    values, stored = _contents(kind, config, tensors, target, taps)
     writer = gguf.GGUFWriter(path, kind)
     writer.add_name(Path(target.name).name + " drafter" * (path.stem == "drafter"))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{precision.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     add_tokens(writer, target, config["vocab_size"], reads_text=not taps)
-    values = {key: config.get(ours, False) for key, ours in (KEYS | DRAFTER_KEYS.get(kind, {})).items()}
-    values |= {"vocab_size": config["vocab_size"], "rope.freq_base": float(config["rope_parameters"]["rope_theta"])}
-    refuse(path.name, "llama.cpp has no place for", (x for x in tensors if _wanted(x, config) and not _name(x)))
-    stored = {_name(name): x for name, x in tensors.items() if _wanted(name, config)}
-    if config["rope_parameters"]["rope_type"] != "default":
-        stored["rope_freqs.weight"], values["rope.scaling.attn_factor"] = _scaling(config)
-    if taps:
-        values["target_layers"] = list(taps)
-    if "d2t" in stored:
-        stored["d2t"] = stored["d2t"] + torch.arange(len(stored["d2t"]))  # ids, not offsets
     if kind == "dflash":
         writer.add_mask_token_id(config["dflash_config"]["mask_token_id"])
-        values["has_confidence_head"] = "conf_proj.weight" in stored
-        if "token_embd.weight" in stored:  # which would otherwise become the head
-            stored.setdefault("output.weight", target.head.weight.cpu())
-        if any(sliding := windows(config)):
-            values |= {
-                "attention.sliding_window": config["sliding_window"],
-                "attention.sliding_window_pattern": sliding,
-            }
-        if "mrope_section" in json.dumps(target.config.to_dict()):  # positions then come in four rows
-            values["rope.dimension_sections"] = [config["head_dim"] // 2, 0, 0, 0]
     add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
     for key, value in values.items():
         add[type(value)](f"{kind}.{key}", value)
-
     kinds = {name: _kind(name, x, precision) for name, x in stored.items()}
     for name, x in stored.items():
         shape = gguf.quant_shape_to_byte_shape(x.shape, kinds[name])
@@ -165,6 +137,31 @@ def write(
             writer.write_tensor_data(x.numpy() if name == "d2t" else gguf.quantize(x.float().numpy(), kinds[name]))
     finally:
         writer.close()
+
+
+def _contents(
+    kind: str, config: Config, tensors: Tensors, target: Target, taps: Sequence[int]
+) -> tuple[Config, Tensors]:
+    """The settings and the tensors under llama.cpp's names."""
+    values = {key: config.get(ours, False) for key, ours in (KEYS | DRAFTER_KEYS.get(kind, {})).items()}
+    values |= {"vocab_size": config["vocab_size"], "rope.freq_base": float(config["rope_parameters"]["rope_theta"])}
+    stored = {_name(name): x for name, x in tensors.items() if _wanted(name, config)}
+    if config["rope_parameters"]["rope_type"] != "default":
+        stored["rope_freqs.weight"], values["rope.scaling.attn_factor"] = _scaling(config)
+    if taps:
+        values["target_layers"] = list(taps)
+    if "d2t" in stored:
+        stored["d2t"] = stored["d2t"] + torch.arange(len(stored["d2t"]))  # ids, not offsets
+    if kind == "dflash":
+        values["has_confidence_head"] = "conf_proj.weight" in stored
+        if "token_embd.weight" in stored:  # which would otherwise become the head
+            stored.setdefault("output.weight", target.head.weight.cpu())
+        if any(sliding := windows(config)):
+            values["attention.sliding_window"] = config["sliding_window"]
+            values["attention.sliding_window_pattern"] = sliding
+        if "mrope_section" in json.dumps(target.config.to_dict()):  # positions then come in four rows
+            values["rope.dimension_sections"] = [config["head_dim"] // 2, 0, 0, 0]
+    return values, stored
 
 
 def read(path: Path, config: Config, names: list[str]) -> tuple[Config, Tensors]:
@@ -201,10 +198,8 @@ def _name(name: str) -> str:
     if name == "d2t":
         return name
     module, _, suffix = name.removeprefix("model.").replace("midlayer.", "layers.0.").rpartition(".")
-    layer = re.fullmatch(r"layers\.(\d+)\.(.+)", module)
-    if not (known := LAYER_NAMES.get(layer[2]) if layer else NAMES.get(module)):
-        return ""
-    return f"blk.{layer[1]}.{known}.{suffix}" if layer else f"{known}.{suffix}"
+    known = OTHER_NAMES.get(module) or USUAL_NAMES.get_name(f"model.{module}")
+    return f"{known}.{suffix}" if known else ""
 
 
 def _kind(name: str, x: Tensor, precision: str) -> Kind:

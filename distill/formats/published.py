@@ -3,8 +3,8 @@
 from typing import Any
 
 from distill.errors import DistillError
+from distill.formats.layout import Config
 
-Config = dict[str, Any]
 TAPS = "eagle_aux_hidden_state_layer_ids"
 ARCHITECTURES = {
     "LlamaForCausalLMEagle3": "eagle3",

@@ -1,10 +1,10 @@
 """What the layouts of EAGLE-3 and of block drafters share."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from pydantic import TypeAdapter
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distill.drafters.layers import Shape, TappedDrafter, frequencies
 from distill.errors import DistillError
-from distill.formats.published import Config
+from distill.formats.layout import Config, Pairing
 from distill.target.head import Head
 from distill.target.model import LanguageModel
 from distill.target.tensors import WEIGHTS, read_tensors, refuse
@@ -40,6 +40,22 @@ def common_config(drafter: TappedDrafter) -> Config:
         config |= {"layer_types": kinds, "sliding_window": max(filter(None, windows)), "use_sliding_window": True}
         config["window_from_anchor"] = anchored
     return config
+
+
+def lacking(pairing: Pairing, engine: str, features: dict[str, tuple[Any, str]]) -> Iterator[str]:
+    """Of the `features` of published drafters: whether this one has each, and the engines that would misread it."""
+    for feature, (present, engines) in features.items():
+        if present and engine in engines.split():
+            yield (
+                f"{engine} would misread this {pairing.family} drafter, which has {feature}. "
+                "Train one without `drafter.init`"
+            )
+
+
+def own_embedding(pairing: Pairing) -> bool:
+    """Engines put the target's in the place of one that is as wide."""
+    as_wide = pairing.config.get("hidden_size") == pairing.target.head.weight.shape[1]
+    return as_wide and "embed_tokens.weight" in pairing.tensors
 
 
 def from_config(kind: type[T], stated: object) -> T:

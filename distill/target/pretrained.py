@@ -21,6 +21,7 @@ from distill.settings import TargetSettings
 from distill.target.quantization import check_quantized, expand_weights, is_plain, quantization_config, require_loader
 
 FITS = 0.7  # the share of one GPU that a target may take before it is spread over the process's others
+ELIDED = ".../"  # no hub name begins so, so that nobody's model is loaded in a folder's place
 
 
 def resolved(settings: TargetSettings) -> TargetSettings:
@@ -114,6 +115,12 @@ def loading(name: str) -> Iterator[str]:
             ) from None
         cause = str(error).strip().splitlines()[0]
         raise DistillError(f"Cannot load '{name}' from a folder or the hub: {cause}") from None
+
+
+def public_name(name: str) -> str:
+    """A hub name, or a folder's name without its place."""
+    folder = Path(name).expanduser()
+    return ELIDED + folder.resolve().name if folder.is_absolute() or folder.is_dir() else name
 
 
 def _absolute(name: str) -> str:
