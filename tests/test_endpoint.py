@@ -36,9 +36,11 @@ class StandIn:
             case "vllm", "/metrics":
                 return httpx.Response(200, text=self.metrics())
             case "vllm", "/v1/completions":
-                return httpx.Response(200, json={"choices": [{"text": self.text, "token_ids": tokens}]})
+                choice = {"text": self.text, "token_ids": tokens, "finish_reason": "length"}
+                return httpx.Response(200, json={"choices": [choice]})
             case "sglang", "/generate":
                 meta = {"spec_verify_ct": 5, "spec_num_proposed_drafts": 15, "spec_num_correct_drafts": 6}
+                meta["finish_reason"] = {"type": "length", "length": len(tokens)}
                 meta["spec_correct_drafts_histogram"] = [Counter(ROUNDS)[k] for k in range(4)]
                 return httpx.Response(200, json={"text": self.text, "output_ids": tokens, "meta_info": meta})
         return httpx.Response(404, text="no such route")
@@ -79,13 +81,13 @@ def test_the_figures_are_the_servers_counts_of_our_requests(stand_in, engine):
     assert figures["by_prompt"] == [[12, 10], [6, 5]] and figures["tokens"] == 3 * len(REPLY)
     assert figures["accepted_length"] == pytest.approx(2.2)
     assert figures["acceptance_by_depth"] == pytest.approx([0.6, 0.4, 0.2])
-    _warming, _first, second, _third = server.requests
+    _warming, _first, _other, second = server.requests
     turns = [("user", "One"), ("assistant", REPLY), ("user", "Two")]
     expected = target.chat.prompt([{"role": role, "content": content} for role, content in turns])
     assert second["prompt" if engine == "vllm" else "input_ids"] == expected
     sampling = second.get("sampling_params", second)
     assert (sampling["temperature"], sampling["top_p"]) == (0.7, 0.9)
-    assert sampling["top_k"] == (0 if engine == "vllm" else -1)
+    assert sampling["top_k"] == -1 and URL not in json.dumps(figures)
     assert "3.0 tokens a round and we 5" in measured(depth=5)["notes"][0]
 
 

@@ -9,10 +9,13 @@ from typer.testing import CliRunner
 
 from distill.cli import app
 from distill.corpus.dialogue import Dialogue
-from distill.corpus.reader import read_prompts
+from distill.corpus.reader import Prompt, read_prompts
+from distill.decoding.loop import Reply
 from distill.errors import DistillError
+from distill.evaluation.live import take_turns
 from distill.settings import TargetSettings
 from distill.target.chat import Chat
+from distill.target.loading import Target
 
 SHARED = Path(__file__).parents[2] / "shared/data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public data is not in ../shared/data")
@@ -164,7 +167,15 @@ def test_the_targets_own_thinking_is_dropped_from_later_prompts_as_in_serving(tu
     channels = "{% for m in messages %}<s>{{ m.role[0] }}:{% if loop.last and m.thinking %}hm<s>{{ m.thinking }}<s>so"
     channels += "<s>{% endif %}{{ m.content }}</s>{% endfor %}{{ '<s>a:' * add_generation_prompt }}"
     found = turns({"turns": ["Q1", "Q2"]}, chat(channels), writes=["hm<s>T<s>so<s>A1</s>", "A2</s>"])
-    assert found[1] == [("<s>u:Q1</s><s>a:A1</s><s>u:Q2</s><s>a:", "A2</s>")]
+    second = "<s>u:Q1</s><s>a:A1</s><s>u:Q2</s><s>a:"
+    assert found[1] == [(second, "A2</s>")]
+
+    def write(prompts):
+        return [Reply(0, prompts[0], 99, target.chat.tokens("hm<s>T<s>so<s>A1</s>"), finish_reason="stop")]
+
+    target = Target(tiny.model(), chat(channels).tokenizer, "tiny")
+    (measured,) = take_turns(write, target, [Prompt([user("Q1")], "", later_turns=("Q2",))])
+    assert target.tokenizer.decode(measured[1].prompt) == second  # evaluation shows the same
 
 
 def test_truncation_keeps_what_fits_and_counts_the_rest(turns):
@@ -237,5 +248,7 @@ def test_real_tool_chats_train_each_reply_once(thinker, name):
 def test_template_arguments_cannot_replace_the_template(capsys):
     with pytest.raises(DistillError, match="cannot set 'chat_template'"):
         chat(template_args={"chat_template": "x"})
-    chat(template_args={"enable_thinkng": False})
-    assert "does not use 'enable_thinkng'" in capsys.readouterr().err
+    with pytest.raises(DistillError, match="'enable_thinking' meant"):
+        chat(template_args={"enable_thinkng": False})
+    chat(template_args={"reasoning_effort": "low"})  # another model's, which serving ignores too
+    assert "does not use 'reasoning_effort'" in capsys.readouterr().err

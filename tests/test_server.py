@@ -17,6 +17,8 @@ from distill.corpus import server as served
 from distill.corpus.store import Corpus
 from distill.errors import DistillError
 from distill.sampling import Sampler
+from distill.settings import TargetSettings
+from distill.target.loading import load_target
 
 
 @pytest.fixture(scope="module")
@@ -122,14 +124,26 @@ def stand_in(answer, name="tiny"):
 
 
 @pytest.fixture
-def unloaded(monkeypatch):
-    """The target without its layers, which is known by its name."""
-    monkeypatch.setattr(type(tiny.target()), "loaded", False)
-    monkeypatch.setattr(tiny.target(), "states", None)
+def trusted(monkeypatch):
+    """For stand-ins that answer as no model would."""
+    monkeypatch.setattr(served.Server, "_agreement", lambda _: 1.0)
+
+
+def test_the_targets_name_does_not_vouch_for_other_weights(target_folder):
+    """Also once the target is known to this machine, and starts without its layers."""
+    settings, babble = TargetSettings(model=str(target_folder)), {"finish_reason": "length", "token_ids": [9] * 8}
+    load_target(settings)
+    target = load_target(settings, layers=False)
+    assert not target.loaded
+    with (
+        stand_in(lambda _: (200, {"choices": [babble]}), target.name) as url,
+        pytest.raises(DistillError, match="does not serve"),
+    ):
+        served.Server(url, target, 1)
 
 
 @pytest.mark.parametrize("ids", [True, False])
-def test_token_ids_or_else_text_are_taken_and_busy_servers_are_asked_again(tmp_path, unloaded, ids):
+def test_token_ids_or_else_text_are_taken_and_busy_servers_are_asked_again(tmp_path, trusted, ids):
     said, faults = (
         [*tiny.tokenizer().encode("Yes"), 1],
         [(429, {}), (503, {}), (200, {"choices": [{"finish_reason": "abort"}]})],
@@ -149,7 +163,7 @@ def test_token_ids_or_else_text_are_taken_and_busy_servers_are_asked_again(tmp_p
         ((200, {"choices": [{"finish_reason": "stop", "token_ids": [1]}], "usage": {"prompt_tokens": 2}}), "read 2"),
     ],
 )
-def test_a_wrong_answer_stops_generation(tmp_path, unloaded, monkeypatch, answer, message):
+def test_a_wrong_answer_stops_generation(tmp_path, trusted, monkeypatch, answer, message):
     monkeypatch.setenv("DISTILL_API_KEY", "sesame")
     with stand_in(lambda _: answer) as url, pytest.raises(DistillError, match=message):
         generation(tmp_path, server=url).run(None)
@@ -162,4 +176,4 @@ def test_a_wrong_answer_stops_generation(tmp_path, unloaded, monkeypatch, answer
 def test_only_a_quantised_copy_may_differ_as_much_as_a_fine_tune(monkeypatch, name, passes):
     monkeypatch.setattr(served.Server, "_agreement", lambda _: 0.75)
     with stand_in(None, name) as url, nullcontext() if passes else pytest.raises(DistillError, match="75%"):
-        assert served.Server(url, tiny.target(), 1, True).model == name
+        assert served.Server(url, tiny.target(), 1).model == name

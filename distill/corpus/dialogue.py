@@ -80,7 +80,7 @@ class Dialogue:
                 reply = yield chat.prompt(messages[:at], tools), []
                 # A tool's result answers the given call and no other, so that call stays in the history.
                 if at + 1 < len(messages) and messages[at + 1]["role"] != "tool":
-                    messages[at] = chat.said(reply[:-1] if reply[-1] in self.stop_tokens else reply)
+                    messages[at] = chat.said(reply, self.stop_tokens)
 
     def _raw(self, message: Message) -> Turns:
         """Each run of trained tokens is a reply. Without a mask, the target writes on from the middle."""

@@ -87,9 +87,7 @@ class Generation:
 
     def _generate(self, taps: tuple[int, ...] | None) -> None:
         corpus, data, target = self.corpus, self.data, self.target
-        self.server = (
-            Server(data.server, target, data.batch_size or REQUESTS, taps is not None) if data.server else None
-        )
+        self.server = Server(data.server, target, data.batch_size or REQUESTS) if data.server else None
         if self.server or self.given:
             self.batch_size = 2 * self.server.concurrency if self.server else data.batch_size or 16
         else:

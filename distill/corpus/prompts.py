@@ -15,8 +15,8 @@ from itertools import count
 from typing import Any
 
 from distill.console import say
-from distill.corpus.dialogue import Dialogue, summary
-from distill.corpus.reader import RAW, Prompt, stream
+from distill.corpus.dialogue import summary
+from distill.corpus.reader import Prompt, stream
 from distill.corpus.rows import rows
 from distill.decoding.loop import Reply
 from distill.errors import DistillError
@@ -183,18 +183,6 @@ def _asked(prompt: Prompt) -> tuple[str, ...]:
 def _group(prompt: Prompt) -> int:
     """The same for a prompt, its copies and all that grew from it: the unit that is held out."""
     return digest([message for message in prompt.messages if message["role"] != "assistant"])
-
-
-def encode(target: Target, prompt: Prompt) -> list[int]:
-    """The tokens before the reply that follows `prompt.messages`."""
-    if prompt.messages[0]["role"] == RAW:
-        if tokens := Dialogue(target.chat, prompt, target.position_limit, Counter(), set()).asking:
-            return tokens
-        raise DistillError(f"{prompt.place} is too long for the target.")
-    try:
-        return target.chat.prompt(prompt.messages, prompt.tools)
-    except DistillError as error:
-        raise DistillError(f"{prompt.place}: {error}") from None
 
 
 def _rewrite(target: Target, seeds: list[Prompt], rng: random.Random, write: Writer) -> list[Prompt]:

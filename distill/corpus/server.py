@@ -1,4 +1,4 @@
-"""Replies from an OpenAI-compatible server: vLLM, SGLang or llama.cpp. Prompts go out as token ids."""
+"""The corpus's replies from a server, which is checked to be the target and may be away for a while."""
 
 import random
 import re
@@ -34,9 +34,7 @@ QUANTISED = r"(gguf|ud|bnb|quantized)*(i?q\d|awq|gptq|(nv|mx)?fp[48]|int[48]|nf4
 
 
 class Server:
-    def __init__(self, url: str, target: Target, concurrency: int, needs_layers: bool) -> None:
-        """Layers that nothing else needs are not loaded for a model that the server lists by its very name."""
-        self.compares = bool(needs_layers or target.loaded or target.revision or target.settings.adapter)
+    def __init__(self, url: str, target: Target, concurrency: int) -> None:
         self.client, self.target, self.concurrency = Client(url), target, concurrency
         self.model, self.was_away, self.sends_ids = "", False, True
         self._check()
@@ -74,38 +72,18 @@ class Server:
                 pause = min(2 * pause, 15)
 
     def _complete(self, reply: Reply, sampler: Sampler, seed: int) -> Reply:
-        """Every setting is sent, so that no default of the server's applies. An engine ignores the others' keys."""
-        stops, size = self.target.stop_tokens, len(reply.prompt) + reply.limit
-        body = {"model": self.model, "prompt": reply.prompt, "max_tokens": reply.limit, "seed": seed}
-        body |= {"temperature": sampler.temperature, "top_p": sampler.top_p, "top_k": sampler.top_k or -1}
-        body |= {"min_p": sampler.min_p, "presence_penalty": 0, "frequency_penalty": 0}
-        # vLLM and SGLang
-        body |= {"repetition_penalty": sampler.repetition_penalty, "stop_token_ids": sorted(stops)}
-        body |= {"return_token_ids": True, "skip_special_tokens": False}
-        # llama.cpp, which would apply the temperature last
-        body |= {"repeat_penalty": sampler.repetition_penalty, "repeat_last_n": size, "return_tokens": True}
-        body |= {"samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"], "verbose": True}
-        answer = self.client.json("/v1/completions", body)
-        try:
-            choice = answer["choices"][0]
-            if choice["finish_reason"] not in ("stop", "length"):
-                raise Unavailable(f"The server at {self.client.url} broke off a reply.")
-            tokens = choice.get("token_ids") or answer.get("__verbose", {}).get("tokens")
-            if not tokens:
-                self.sends_ids = False
-                chat = self.target.chat
-                tokens = chat.tokens(choice["text"]) + chat.tokens(chat.ending[0]) * (choice["finish_reason"] == "stop")
-            read = (answer.get("usage") or {}).get("prompt_tokens", len(reply.prompt))
-            fits = 0 <= min(tokens) <= max(tokens) < len(self.target.head)
-        except (LookupError, TypeError, AttributeError, ValueError):
-            raise DistillError(f"The server at {self.client.url} does not answer with a completion.") from None
-        if not fits:
-            raise DistillError(f"The server at {self.client.url} has another vocabulary than {self.target.name}.")
-        if read != len(reply.prompt):
-            raise DistillError(f"The server read {read} tokens of a prompt of {len(reply.prompt)}. Raise its context.")
+        chat, stops, where = self.target.chat, self.target.stop_tokens, f"The server at {self.client.url}"
+        answer = self.client.complete(self.model, reply.prompt, reply.limit, sampler, stops, seed)
+        if not (tokens := answer.tokens):
+            self.sends_ids = False
+            tokens = chat.tokens(answer.text) + chat.tokens(chat.ending[0]) * (answer.finish_reason == "stop")
+        if not tokens:
+            raise DistillError(f"{where} answers with an empty completion.")
+        if not 0 <= min(tokens) <= max(tokens) < len(self.target.head):
+            raise DistillError(f"{where} has another vocabulary than {self.target.name}.")
         end = next((at for at, token in enumerate(tokens, 1) if token in stops), len(tokens))
         reply.tokens = tokens[: min(end, reply.limit)]
-        reply.finish_reason = "stop" if reply.tokens[-1] in stops else choice["finish_reason"]
+        reply.finish_reason = "stop" if reply.tokens[-1] in stops else answer.finish_reason
         return reply
 
     def _check(self) -> None:
@@ -117,10 +95,6 @@ class Server:
             raise DistillError(f"The server at {self.client.url} does not list its models.") from None
         copy = re.compile(re.escape(_letters(target.name.rpartition("/")[2])) + QUANTISED)
         named = {name: bool(copy.search(_letters(text))) for name, text in names.items()}
-        if target.name in names and not self.compares:
-            say(f"The server lists {target.name}. Its weights are not compared, as the target's are not loaded.")
-            self.model = target.name
-            return
         found = {}
         for name in sorted(names, key=lambda name: not named[name])[:8]:  # a base model and its adapters, say
             self.model = name

@@ -1,14 +1,15 @@
 """Accepted length, measured by really decoding."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from distill import ranks
 from distill.console import progress
-from distill.corpus.prompts import encode
-from distill.corpus.reader import Prompt
+from distill.corpus.dialogue import Dialogue
+from distill.corpus.reader import RAW, Prompt
 from distill.decoding.loop import Decoder, Reply
 from distill.errors import DistillError
 from distill.evaluation.counters import Counters, summarise
@@ -16,8 +17,21 @@ from distill.files import digest
 from distill.sampling import Chance
 from distill.target.loading import Target
 
+R = TypeVar("R", bound=Reply)
 Talk = list[Reply]  # the replies to one prompt's turns
 SHORT_CONTEXT = 64  # tokens; the spans of context length double from here
+
+
+def encode(target: Target, prompt: Prompt) -> list[int]:
+    """The tokens before the reply that follows `prompt.messages`."""
+    if prompt.messages[0]["role"] == RAW:
+        if tokens := Dialogue(target.chat, prompt, target.position_limit, Counter(), set()).asking:
+            return tokens
+        raise DistillError(f"{prompt.place} is too long for the target.")
+    try:
+        return target.chat.prompt(prompt.messages, prompt.tools)
+    except DistillError as error:
+        raise DistillError(f"{prompt.place}: {error}") from None
 
 
 def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
@@ -30,26 +44,32 @@ def first_turns(target: Target, prompts: Sequence[Prompt]) -> list[list[int]]:
     return encoded
 
 
-def converse(decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit: int, seed: int) -> list[Talk]:
-    """Each prompt's replies. Later turns follow the target's own earlier replies, while they fit its context."""
-    replies: list[Talk] = [[] for _ in prompts]
+def take_turns(
+    write: Callable[[list[list[int]]], Iterable[R]], target: Target, prompts: Sequence[Prompt]
+) -> list[list[R]]:
+    """Each prompt's replies from `write`. Later turns follow its own earlier replies, while they fit the context."""
+    replies: list[list[R]] = [[] for _ in prompts]
     pending, encoded = dict(enumerate(prompts)), first_turns(target, prompts)
-    chance, total, finished = Chance(seed, target.device), sum(1 + len(p.later_turns) for p in prompts), 0
+    total, finished = sum(1 + len(prompt.later_turns) for prompt in prompts), 0
     with progress("Evaluating") as update:
         while pending:
             owners, following = list(pending), {}
-            for reply in filter(lambda reply: reply.finish_reason, decoder.stream(encoded, limit, chance)):
+            for reply in filter(lambda reply: reply.finish_reason, write(encoded)):
                 owner, finished = owners[reply.index], finished + 1
                 replies[owner].append(reply)
                 update(finished / total, f"{finished} of {total} replies")
                 if (prompt := pending[owner]).later_turns:
-                    said = {"role": "assistant", "content": target.text(reply.tokens)}
+                    said = target.chat.said(reply.tokens, target.stop_tokens)
                     messages = [*prompt.messages, said, {"role": "user", "content": prompt.later_turns[0]}]
                     following[owner] = replace(prompt, messages=messages, later_turns=prompt.later_turns[1:])
             tokens = {owner: encode(target, prompt) for owner, prompt in following.items()}
             pending = {owner: following[owner] for owner in tokens if len(tokens[owner]) < target.position_limit}
             encoded = [tokens[owner] for owner in pending]
     return replies
+
+
+def converse(decoder: Decoder, target: Target, prompts: Sequence[Prompt], limit: int, seed: int) -> list[Talk]:
+    return take_turns(partial(decoder.stream, limit=limit, chance=Chance(seed, target.device)), target, prompts)
 
 
 def converse_on_all_ranks(

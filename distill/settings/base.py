@@ -2,11 +2,13 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 Count = Annotated[int, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
+OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Columns = dict[str, Annotated[list[str], OneOrMore]]
 
 
 class Settings(BaseModel):

@@ -1,21 +1,24 @@
 """The corpus."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from distill.errors import DistillError
-from distill.settings.base import Count, Positive, Settings
+from distill.settings.base import Columns, Count, Positive, Settings
+
+KEY_VARIABLE = "DISTILL_API_KEY"  # not OPENAI_API_KEY, which is another service's secret
 
 
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
+def check_address(url: str) -> None:
+    if "@" in url or "?" in url:
+        raise DistillError(f"A server's address is printed and stored, so it takes no key: set {KEY_VARIABLE}.")
 
 
 class DataSettings(Settings):
     source: str | list[str] | dict[str, Positive] | None = None
     """A file, folder, glob or hub name; a list of them; or `{name: weight}`. Without one the target writes prompts."""
-    columns: dict[str, Annotated[list[str], BeforeValidator(_listed)]] = {}
+    columns: Columns = {}
     """The source's names for what it holds, if they are unusual: `{prompt: body, completion: resolution}`."""
     rows: Count | None = None
     """Read only the first rows of each source."""
@@ -44,6 +47,5 @@ class DataSettings(Settings):
     def _consistent(self) -> Self:
         if self.replies == "given" and (self.server or not self.source):
             raise DistillError("`data.replies: given` needs a `data.source`, and no `data.server`.")
-        if self.server and ("@" in self.server or "?" in self.server):
-            raise DistillError("`data.server` is written to disk, so it takes no key: set DISTILL_API_KEY.")
+        check_address(self.server or "")
         return self

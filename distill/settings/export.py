@@ -2,16 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
-
-from distill.settings.base import Settings
+from distill.settings.base import OneOrMore, Settings
 
 Engine = Literal["vllm", "sglang", "llama.cpp", "transformers"]
 Precision = Literal["f16", "q8_0"]
 
 
 class ExportSettings(Settings):
-    to: Annotated[list[Engine], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = ["vllm", "sglang"]
+    to: Annotated[list[Engine], OneOrMore] = ["vllm", "sglang"]
     """Engines to export for, each into a folder of its name under `export`."""
     gguf: Precision = "f16"
     """Precision of the files for llama.cpp."""

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -42,13 +43,16 @@ class Chat:
 
     @classmethod
     def of(cls, tokenizer: Any, settings: TargetSettings) -> "Chat":
+        words = set(re.findall(r"\w+", str(tokenizer.chat_template)))
         for name in settings.template_args:
             if name in OURS:
                 raise DistillError(
                     f"`target.template_args` cannot set '{name}', which the target or the data supplies."
                 )
-            if not re.search(rf"\b{re.escape(name)}\b", str(tokenizer.chat_template)):
-                say(f"Warning: the target's chat template does not use '{name}' of `target.template_args`.")
+            if name not in words:
+                if meant := get_close_matches(name, words, n=1, cutoff=0.85):
+                    raise DistillError(f"The chat template has no argument '{name}'. Is '{meant[0]}' meant?")
+                say(f"The target's chat template does not use '{name}' of `target.template_args`.")
         return cls(tokenizer, settings.system, settings.template_args)
 
     def prompt(self, messages: Messages, tools: Tools = ()) -> list[int]:
@@ -72,9 +76,10 @@ class Chat:
     def tokens(self, words: str) -> list[int]:
         return self.tokenizer.encode(words, add_special_tokens=False, verbose=False)
 
-    def said(self, tokens: list[int]) -> Message:
-        """A reply of the target's, without its stop token, as a message for the turns that follow."""
-        text = self.tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+    def said(self, tokens: list[int], stop_tokens: set[int]) -> Message:
+        """A reply of the target's, as a message for the turns that follow."""
+        words = tokens[:-1] if tokens[-1] in stop_tokens else tokens
+        text = self.tokenizer.decode(words, clean_up_tokenization_spaces=False)
         message = self._separated({"role": "assistant", "content": text})
         return {key: self._special.sub("", value) for key, value in message.items()}
 
