@@ -1,8 +1,11 @@
 """The one error that users are meant to read."""
 
+import shlex
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from importlib.metadata import requires
 
 
 class DistillError(Exception):
@@ -16,8 +19,14 @@ def nearest(word: object, choices: Iterable[str]) -> str:
 
 @contextmanager
 def needs(extra: str, what: str) -> Iterator[None]:
-    """Around the imports of an optional library."""
+    """Around the imports of an optional library.
+
+    The hint names the extra's libraries. Naming this project would need a checkout, or find a stranger's on an index.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
-        raise DistillError(f"{what} needs {error.name}. In the checkout, run: pip install '.[{extra}]'") from None
+        stated = requires("draft-distill") or []
+        libraries = [line.partition(";")[0] for line in stated if line.endswith(f"extra == '{extra}'")]
+        command = shlex.join([sys.executable, "-m", "pip", "install", *libraries])
+        raise DistillError(f"{what} needs {error.name}. Run: {command}") from None

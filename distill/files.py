@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
@@ -79,12 +80,13 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 
 
 class Memo:
-    """A measurement that is kept between runs, in the Hugging Face cache. Losing it costs only time."""
+    """A measurement that one installation keeps between runs, in the Hugging Face cache. Losing it costs only time."""
 
     def __init__(self, kind: str, *key: Any) -> None:
         from huggingface_hub.constants import HF_ASSETS_CACHE
 
-        self.path = Path(HF_ASSETS_CACHE, "draft-distill", f"{kind}-{digest(version('draft-distill'), *key):x}.json")
+        name = digest(sys.prefix, version("draft-distill"), *key)
+        self.path = Path(HF_ASSETS_CACHE, "draft-distill", f"{kind}-{name:x}.json")
 
     def get(self) -> dict[str, Any] | None:
         with suppress(OSError, DistillError):

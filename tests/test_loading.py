@@ -189,7 +189,7 @@ def test_remote_code_runs_only_when_it_is_allowed(target_folder, tmp_path):
 
 def test_a_missing_extra_gives_an_install_hint(target_folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao", None)
-    with pytest.raises(DistillError, match=r"pip install '\.\[quantize\]'"):
+    with pytest.raises(DistillError, match=r"pip install .*'torchao>="):
         load(target_folder, quantize="int8")
 
 
