@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from distill.cli import exporting, inspecting, measuring, stages
+from distill.cli import bundling, exporting, inspecting, measuring, stages
 from distill.console import say
 from distill.errors import DistillError
 
@@ -15,7 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-for command in (*stages.COMMANDS, *inspecting.COMMANDS, *measuring.COMMANDS, *exporting.COMMANDS):
+for command in (*stages.COMMANDS, *inspecting.COMMANDS, *measuring.COMMANDS, *exporting.COMMANDS, *bundling.COMMANDS):
     app.command({"evaluate": "eval"}.get(command.__name__))(command)
 
 

@@ -32,7 +32,7 @@ NOT_OFFERED = {
 
 def strategy() -> str:
     """The key in `STRATEGIES` that `accelerate launch` asks for. Refuses what this run would not really get."""
-    env, configs = os.environ, "Start from a config in recipes/accelerate."
+    env, configs = os.environ, "Start from a config in $(distill recipes)/accelerate."
 
     def asked(name: str) -> bool:
         return env.get(name, "").lower() not in ("", "false", "0", "none")
