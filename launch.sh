@@ -7,7 +7,7 @@ venv=$root/.venv
 if [[ $# -eq 0 || $1 == -h || $1 == --help ]]; then
   echo "usage: ./launch.sh RECIPE [key=value ...]   generate, train, evaluate and export, on all GPUs"
   echo "         STRATEGY=ddp|fsdp2|zero1|zero2|zero3 and PROCESSES=N choose how"
-  echo "       ./launch.sh test [pytest options]    run the quick tests; -m slow runs the others"
+  echo "       ./launch.sh test [pytest options]    run the quick tests; -m slow runs the others, -n 0 in one process"
   echo "       ./launch.sh gpu [pytest options]     run the tests that need a GPU"
   echo "       ./launch.sh check                    run ruff, mypy and the import order"
   echo "       ./launch.sh install [EXTRA ...]      only set up .venv"
@@ -40,7 +40,10 @@ install() {
 
 case $1 in
   install) install base "${@:2}" ;;
-  test) install dev; cd "$root" && exec python -m pytest -m "not slow" "${@:2}" ;;
+  test)
+    install dev
+    cd "$root" && exec python -m pytest -n logical --maxprocesses 4 --dist worksteal -m "not slow" "${@:2}"
+    ;;
   gpu) install dev; cd "$root" && exec python -m pytest -m gpu "${@:2}" ;;
   check) install dev; cd "$root" && ruff check . && ruff format --check . && mypy && lint-imports ;;
   *)

@@ -40,5 +40,6 @@ def recipe(tmp_path, target_folder, monkeypatch):
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # workers take the tests in any order
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -33,7 +33,7 @@ def launch(tmp_path):
 
 
 def test_the_tests_install_everything_once(launch):
-    assert "--editable ROOT[dev]" in (first := launch("test", "-x")) and "pytest -m not slow -x" in first
+    assert "--editable ROOT[dev]" in (first := launch("test", "-x")) and first.endswith("-m not slow -x\n")
     assert launch("gpu") == "-m pytest -m gpu\n" and launch("install", "wandb") == ""
     assert "STRATEGY must be" in launch("quickstart", status=2, STRATEGY="zero4")
 
