@@ -1,9 +1,13 @@
 """Distil, measure and export drafters for speculative decoding."""
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distill.errors import DistillError
+
+if TYPE_CHECKING:
+    from distill.api import Completion, Speculator, load
+    from distill.pipeline import run
 
 _HOMES = {"load": "api", "Speculator": "api", "Completion": "api", "run": "pipeline"}
 __all__ = ["Completion", "DistillError", "Speculator", "load", "run"]
