@@ -5,6 +5,8 @@ The names of models are folders here, with tiny random ones in them, and budgets
 
 import __future__
 
+import gc
+import inspect
 import json
 import re
 import runpy
@@ -27,6 +29,7 @@ from typer.main import get_command
 
 import distill
 from distill.cli import app
+from distill.decoding import tuning
 from distill.objectives import formulas
 from distill.objectives.fused import Objective
 from distill.recipe import BUDGETS, Recipe, fields, load_recipe
@@ -52,7 +55,7 @@ NOT_RUN = {  # how a command begins, and why it is only parsed
     "python eval/peers/race.py": BENCHMARK,
     "python eval/peers/steps.py": BENCHMARK,
 }
-STARTS_PROCESSES = re.compile(r"^(STRATEGY=|accelerate |llama-server )|http://")
+QUICK = ["README.md", "docs/architecture.md", "docs/python.md"]  # following the other pages is slow
 SMALL_RUN = "data.tokens=300 data.max_new_tokens=12 data.batch_size=16 train.steps=3 train.validations=1 eval.limit=2"
 SMALL_RUN += " train.validation_examples=4 eval.max_new_tokens=6 eval.batch_size=1 target.dtype=float32"
 SMALL = {
@@ -119,15 +122,15 @@ def add_to_module(text, monkeypatch):
 class Reader(ExitStack):
     """Follows a page from its top."""
 
-    def __init__(self, monkeypatch, processes):
+    def __init__(self, monkeypatch):
         super().__init__()
-        self.monkeypatch, self.processes, self.names, self.server = monkeypatch, processes, {}, None
+        self.monkeypatch, self.names, self.server = monkeypatch, {}, None
 
     def follow(self, page):
         for language, text in snippets(page):
             print(f"{page}: {text}")
             match language:
-                case "sh" if excused(text) or (STARTS_PROCESSES.search(text) and not self.processes):
+                case "sh" if excused(text):
                     pass
                 case "sh":
                     self.type(shlex.split(re.sub(r"http://\S+", self.url, text)))
@@ -164,7 +167,8 @@ class Reader(ExitStack):
                 pytest.fail(f"Teach this test to run `{shlex.join(words)}`, or give the reason in NOT_RUN.")
 
     def spread(self, config, name, *arguments):
-        assert Group(command, name, *shrunk(arguments), config=config, size=2).wait() == [0, 0]
+        group = Group(command, name, *shrunk(arguments), config=config, size=2)
+        assert group.wait() == [0, 0], group.said()
 
     def url(self, _):
         """Of the server that the page has started, or else of a plain one for the quickstart's target."""
@@ -188,6 +192,8 @@ def folder(tmp_path_factory):
         patch.setattr(sys, "argv", [])
         patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         patch.setenv("WANDB_MODE", "offline")
+        for name, budget in {"PROMPTS": 2, "REPLY_TOKENS": 6, "TIMED_ROUNDS": 2}.items():
+            patch.setattr(tuning, name, budget)
         Path("recipes").symlink_to(ROOT / "recipes")
         for name in MODELS:
             tiny.model(num_hidden_layers=8 if name == "my-org/my-model" else 4).save_pretrained(name)
@@ -209,18 +215,17 @@ def folder(tmp_path_factory):
         call("run", "quickstart")
         whole = distill.run
         patch.setattr(distill, "run", lambda recipe, overrides=(): whole(recipe, shrunk(overrides)))
+        gc.freeze()  # each run collects between its stages, which would walk all imported modules
         yield
+        gc.unfreeze()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(snippets(page))])
+@pytest.mark.parametrize(
+    "page",
+    [page if page in QUICK else pytest.param(page, marks=pytest.mark.slow) for page in PAGES if any(snippets(page))],
+)
 def test_a_page_can_be_followed(folder, monkeypatch, page):
-    Reader(monkeypatch, processes=False).follow(page)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if any(map(STARTS_PROCESSES.search, shell(page)))])
-def test_a_page_can_be_followed_with_its_servers_and_processes(folder, monkeypatch, page):
-    with Reader(monkeypatch, processes=True) as reader:
+    with Reader(monkeypatch) as reader:
         reader.follow(page)
 
 
@@ -288,7 +293,7 @@ def test_a_snippet_that_is_unknown_or_wrong_fails(folder, monkeypatch, tmp_path)
     for number, text in enumerate(wrong):
         (page := tmp_path / f"{number}.md").write_text(text)
         with pytest.raises((AssertionError, pytest.fail.Exception)):
-            Reader(monkeypatch, processes=False).follow(page)
+            Reader(monkeypatch).follow(page)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])  # which names what is gone
@@ -305,6 +310,17 @@ def test_the_commands_keys_flags_and_paths_in_the_text_exist(page):
             assert flag[0] in flags, text
         elif re.fullmatch(r"(tests|eval|recipes|docs|data)/[\w./-]+|[\w/]+\.py", text):
             assert any(ROOT.glob(text)) or any(ROOT.glob(f"distill/{text}")) or any(ROOT.glob(f"eval/**/{text}")), text
+
+
+def test_the_python_page_has_the_real_signatures():
+    stated = [re.fullmatch(r"(\.?)(\w+)\((.+)\)", token.content) for token in inline("docs/python.md", "code_inline")]
+    calls = [found.groups() for found in stated if found]
+    assert len(calls) == 6
+    for dot, name, written in calls:
+        real = inspect.signature(getattr(distill.Speculator if dot else distill, name)).parameters.values()
+        shown = inspect.signature(eval(f"lambda {'self, ' * bool(dot)}{written}: None")).parameters.values()
+        real, shown = ([(p.kind == p.VAR_KEYWORD or p.name, p.default) for p in side] for side in (real, shown))
+        assert shown == real
 
 
 def anchors(page):
