@@ -51,7 +51,9 @@ class Sampler:
         return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
     def scale(self, logits: Tensor) -> Tensor:
-        return logits.float() if self.temperature == 1 else logits.float() / self.temperature
+        """A float32 copy, over the temperature."""
+        scaled = logits.to(torch.float32, copy=True)
+        return scaled if self.temperature == 1 else scaled.div_(self.temperature)
 
     def probs(self, logits: Tensor) -> Tensor:
         """[..., V] logits → float32 probabilities."""

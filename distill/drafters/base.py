@@ -35,7 +35,8 @@ class Rows:
     def add_extra(self, logits: Tensor) -> Tensor:
         if self.extra is None or self.extra_weight is None:
             return logits
-        return logits + self.extra.to(logits.dtype) @ self.extra_weight.to(logits.dtype).T
+        extra, weight = self.extra.flatten(0, -2).to(logits.dtype), self.extra_weight.to(logits.dtype)
+        return torch.addmm(logits.flatten(0, -2), extra, weight.T).view_as(logits)
 
     def part(self, anchors: slice) -> "Rows":
         return Rows(self.hidden[anchors], None if self.extra is None else self.extra[anchors], self.extra_weight)

@@ -77,7 +77,8 @@ class _Slope(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.saved_tensors[0] * (ctx.scale * gradient[..., None]), None, None, None
+        (slope,) = ctx.saved_tensors
+        return slope * (ctx.scale * gradient[..., None]).to(slope.dtype), None, None, None
 
 
 class Chunk:
@@ -103,11 +104,11 @@ class Chunk:
 
     @once
     def log_q(self) -> Tensor:
-        return self._scores.log_softmax(-1)
+        return self._scaled(self.logits).log_softmax(-1)
 
     @once
     def q(self) -> Tensor:
-        return self._scores.softmax(-1)
+        return self.log_q.exp()
 
     @once
     def p(self) -> Tensor:
@@ -131,25 +132,25 @@ class Chunk:
     @once
     def alpha(self) -> Tensor:
         """[a, D] the acceptance rate of a sampled draft."""
-        return self.mass - self._gap.relu().sum(-1)  # Σ min(p, q), with a cheaper backward pass
+        return self.mass - (self.p - self.q).relu_().sum(-1)  # Σ min(p, q), with a cheaper backward pass
 
     @once
     def cross_entropy(self) -> Tensor:
-        """[a, D] -Σ p log q. Its gradient is known, and costs half of what autograd's way back would."""
-        scores, q = self._scores.detach(), self.q.detach()
-        log_total = scores.amax(-1) - q.amax(-1).log()  # log q = scores - log_total
-        value = self.mass * log_total - _dot(self.p, scores)
+        """[a, D] -Σ p log q. Its gradient is known, so it is worked out in place, in two arrays instead of eight."""
+        p, scores = self._rows(self._p), self._scaled(self.logits.detach())
+        inner, top = _dot(p, scores), scores.amax(-1)
+        q = torch.softmax(scores, -1, out=scores)
+        value = self.mass * (top - q.amax(-1).log()) - inner  # log q = scores - top + log max q
+        gap = p.sub_(q)
         reduced = self._columns.ids is not None and self._columns.weight is None  # or else the mass is 1
-        slope = torch.addcmul(self.p, q, self.mass[..., None], value=-1) if reduced else self._gap.detach()
+        slope = (gap.addcmul(q, 1 - self.mass[..., None]) if reduced else gap).to(self.logits.dtype, copy=True)
+        self.known["rate"] = self.mass - gap.relu_().sum(-1)
         return _Slope.apply(self.logits, value, slope, -1 / self._sampler.temperature)
 
     @once
-    def _scores(self) -> Tensor:
-        return self._scaled(self.logits)
-
-    @once
-    def _gap(self) -> Tensor:
-        return self.p - self.q
+    def rate(self) -> Tensor:
+        """`alpha` without a gradient, which comes free with the cross-entropy."""
+        return self.alpha.detach()
 
     @once
     def _teacher_logits(self) -> Tensor:
@@ -173,7 +174,7 @@ class Chunk:
 
     def _scaled(self, logits: Tensor) -> Tensor:
         scaled, weight = self._sampler.scale(logits), self._columns.weight
-        return scaled if weight is None else scaled + weight.log()
+        return scaled if weight is None else scaled.add_(weight.log())
 
     def _rows(self, by_position: Tensor) -> Tensor:
         return by_position.index_select(0, self._index.flatten()).unflatten(0, self._index.shape)

@@ -14,9 +14,9 @@ from distill.objectives.chunk import Chunk, Columns, Labels
 from distill.objectives.formulas import OBJECTIVES
 from distill.sampling import Sampler
 
-CHUNK_LOGITS = {"cpu": 1 << 19, "cuda": 1 << 27}  # a CPU's chunk should stay in its cache
+CHUNK_LOGITS = {"cpu": 1 << 20, "cuda": 1 << 27}  # a CPU's chunk should stay in its cache
 COMPILERS = {"cuda": "inductor"}  # on a CPU, compiling takes half a minute and gains nothing
-MIN_CHUNK_ROWS = 96  # fewer rows would not repay reading the head
+MIN_CHUNK_ROWS = 192  # fewer rows would not repay reading the head
 
 
 def chunks(rows: Rows, columns: int) -> Iterator[slice]:
@@ -47,10 +47,10 @@ class Objective:
         return loss, alpha
 
     def of_chunk(self, c: Chunk) -> tuple[Tensor, Tensor]:
-        weights = self._weights(c) * c.valid
         losses = [share * OBJECTIVES[name](c) for name, share in self.terms.items()]
+        weights = self._weights(c) * c.valid
         total = torch.stack([(loss * weights if loss.ndim == 2 else loss).sum() for loss in losses]).sum()
-        return total, c.alpha.detach()
+        return total, c.rate
 
     def _weights(self, c: Chunk) -> Tensor:
         """An anchor's rows weigh 1 together, or less."""
@@ -58,8 +58,8 @@ class Objective:
         if self.depth_weights != "reach":
             decay = self.depth_weights ** torch.arange(depth, device=c.valid.device)
             return decay / decay.sum()
-        alpha = c.alpha if self.drafts == "sampled" else c.p.gather(2, c.logits.argmax(2, keepdim=True)).squeeze(2)
-        reach = ((0.3 + 0.7 * alpha.detach()) * c.valid).cumprod(1)
+        alpha = c.rate if self.drafts == "sampled" else c.p.gather(2, c.logits.argmax(2, keepdim=True)).squeeze(2)
+        reach = ((0.3 + 0.7 * alpha) * c.valid).cumprod(1)
         return reach.flip(1).cumsum(1).flip(1) / (depth * (depth + 1) / 2)
 
 

@@ -4,6 +4,7 @@ On a CPU, BLAS repacks the weights on every call, which dominates when there are
 """
 
 import inspect
+import os
 import platform
 from typing import Any
 
@@ -15,6 +16,10 @@ from distill.target.quantization import is_plain
 
 FEW_NUMBERS = 16_384  # up to which calling a kernel costs more than running it
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")  # as transformers names them
+
+# oneDNN keeps a kernel for each shape that it meets. Batches differ in shape, and 1,024 kernels take gigabytes.
+for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(variable, "128")
 
 
 class FrozenLinear(nn.Module):
