@@ -13,7 +13,7 @@ from distill.decoding.tuning import tune
 from distill.drafters.base import Drafter
 from distill.drafters.ngram import Ngram
 from distill.drafters.session import Proposer
-from distill.errors import DistillError
+from distill.errors import DistillError, nearest
 from distill.evaluation.report import build_report
 from distill.files import digest
 from distill.formats.checkpoint import Stored
@@ -107,8 +107,8 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     name, given = str(drafter), {key: value for key, value in settings.items() if value is not None}
     stored = None if name in FREE_DRAFTERS else Stored(name)
     notes = stored.notes if stored else {}
-    asked, where = (_take(given, section) for section in (DecodingSettings, TargetSettings))
-    sampling = validate(SamplingSettings, notes.get("sampling", {}) | given)
+    asked, where, sampled = _by_section(given, DecodingSettings, TargetSettings, SamplingSettings)
+    sampling = validate(SamplingSettings, notes.get("sampling", {}) | sampled)
     chain = {"tree_nodes": 0} if "drafts" in asked else {}
     decoding = validate(DecodingSettings, notes.get("decoding", {}) | chain | asked)
 
@@ -138,8 +138,11 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     return Speculator(name, model, decoder, None if told else identity)
 
 
-def _take(given: dict[str, Any], section: type[Settings]) -> dict[str, Any]:
-    return {key: given.pop(key) for key in section.model_fields if key in given}
+def _by_section(given: dict[str, Any], *sections: type[Settings]) -> list[dict[str, Any]]:
+    known = [key for section in sections for key in section.model_fields]
+    if unknown := [key for key in given if key not in known]:
+        raise DistillError(f"Unknown key '{unknown[0]}'. {nearest(unknown[0], known)}")
+    return [{key: given[key] for key in section.model_fields if key in given} for section in sections]
 
 
 def _chat(prompt: Any) -> Messages:

@@ -1,11 +1,9 @@
 """The one strict schema, read from YAML and `key=value` overrides. Nothing here imports torch."""
 
-import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar, get_args, get_origin
+from typing import Any, Self, TypeVar
 
-import yaml
 from pydantic import BaseModel, ValidationError, model_validator
 
 from distill import settings as s
@@ -13,13 +11,14 @@ from distill.drafters import FAMILIES
 from distill.errors import DistillError, nearest
 from distill.files import bundled
 from distill.objectives.formulas import NEED_TARGET_TEXT, OBJECTIVES, parse
+from distill.settings.base import choices
+from distill.settings.text import NULLS, read_yaml, scalar
 
 M = TypeVar("M", bound=BaseModel)
 BUDGETS = {"train": ("steps", "epochs", "minutes"), "data": ("tokens", "minutes")}
 SIZE_LIMIT = 1 << 16  # bytes
-NULLS = ("", "~", "null", "Null", "NULL")
-TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-BY_ENTRY = ("target.template_args", "data.columns")  # an override may set one entry of these
+TEMPLATE_ARGS = "target.template_args"
+BY_ENTRY = (TEMPLATE_ARGS, "data.columns", "eval.columns")  # an override may set one entry of these
 
 
 class Recipe(s.Settings):
@@ -75,10 +74,17 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
     path = _find(str(name))
     if path.stat().st_size > SIZE_LIMIT:
         raise DistillError(f"{path} is larger than {SIZE_LIMIT:,} bytes, so it is not a recipe.")
-    values = _yaml(path.read_bytes(), str(path)) or {}
+    values = read_yaml(path.read_bytes(), str(path)) or {}
     if not isinstance(values, dict):
         raise DistillError(f"{path} should hold keys and values, such as `target: {{model: NAME}}`.")
-    changes = dict(map(_override, overrides))
+    _apply(dict(map(_override, overrides)), values)
+    values = {key: _present(value) if isinstance(value, dict) else value for key, value in _present(values).items()}
+    recipe = validate(Recipe, {"output": f"runs/{path.stem}", "target": {}} | values)
+    measuring = recipe.eval.model_copy(update={"columns": recipe.eval.columns or recipe.data.columns})
+    return recipe.model_copy(update={"eval": measuring})
+
+
+def _apply(changes: dict[str, Any], values: dict[str, Any]) -> None:
     for section, budgets in BUDGETS.items():  # an override of one budget replaces the recipe's others
         replaced = any(changes.get(f"{section}.{key}", "") not in NULLS for key in budgets)
         if replaced and isinstance(values.get(section), dict):
@@ -88,16 +94,8 @@ def load_recipe(name: str | Path, overrides: Sequence[str] = ()) -> Recipe:
         known = _mapping(values.get(section))
         if (outer := key.rpartition(".")[0]) in BY_ENTRY:
             field, entry = field.split(".")
-            value = _mapping(known.get(field)) | {entry: _scalar(value) if outer == BY_ENTRY[0] else value}
+            value = _mapping(known.get(field)) | {entry: scalar(value) if outer == TEMPLATE_ARGS else value}
         values[section] = known | {field: value} if dot else value
-    values = {key: _present(value) if isinstance(value, dict) else value for key, value in _present(values).items()}
-    for key, info in fields(Recipe).items():  # the letter case of a choice means nothing
-        section, _, field = key.partition(".")
-        known = _mapping(values.get(section))
-        if field in known and (_words(info.annotation) or key == "drafter.family"):
-            given = known[field]
-            known[field] = [_lower(item) for item in given] if isinstance(given, list) else _lower(given)
-    return validate(Recipe, {"output": f"runs/{path.stem}", "target": {}} | values)
 
 
 def validate(schema: type[M], values: dict[str, Any]) -> M:
@@ -120,7 +118,7 @@ def validate(schema: type[M], values: dict[str, Any]) -> M:
         raise DistillError(f"`{key}` is a section: set its keys, such as {next(k for k in keys if k.startswith(key))}.")
     value = error["input"] if isinstance(error["input"], str | int | float) else type(error["input"]).__name__
     reasons = dict.fromkeys(e["msg"].removeprefix("Input ") for e in errors if e["loc"][:2] == error["loc"][:2])
-    words = _words(keys[key].annotation)
+    words = choices(keys[key].annotation)
     hint = f" {nearest(value, words)}" if words else ""
     raise DistillError(f"Invalid value {value!r} for `{key}`: it {', or it '.join(reasons)}.{hint}")
 
@@ -136,16 +134,9 @@ def fields(schema: type[BaseModel]) -> dict[str, Any]:
     return found
 
 
-def _words(annotation: Any) -> list[str]:
-    """The literal values that a type allows."""
-    if get_origin(annotation) is Literal:
-        return list(get_args(annotation))
-    return [word for part in get_args(annotation) for word in _words(part)]
-
-
-def _one_of(key: str, value: str, choices: Iterable[str]) -> None:
-    if value not in choices:
-        raise DistillError(f"Unknown value '{value}' for `{key}`. {nearest(value, choices)} All: {', '.join(choices)}.")
+def _one_of(key: str, value: str, known: Iterable[str]) -> None:
+    if value not in known:
+        raise DistillError(f"Unknown value '{value}' for `{key}`. {nearest(value, known)} All: {', '.join(known)}.")
 
 
 def _find(name: str) -> Path:
@@ -161,61 +152,16 @@ def _override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not equals or not key:
         raise DistillError(f"An override looks like train.steps=100, not '{text}'.")
-    if key == BY_ENTRY[0] and value.startswith("{"):
-        return key, _yaml(f"template_args: {value}", f"The override of {key}")["template_args"]
+    if key == TEMPLATE_ARGS and value.startswith("{"):
+        return key, read_yaml(f"template_args: {value}", f"The override of {key}")["template_args"]
     is_text = key in (known := fields(Recipe)) and known[key].annotation in (str, str | None)
-    return key, _yaml(value, f"The override of {key}") if value.startswith(("[", "{")) and not is_text else value
+    return key, read_yaml(value, f"The override of {key}") if value.startswith(("[", "{")) and not is_text else value
 
 
 def _mapping(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _scalar(value: Any) -> Any:
-    """What an unquoted word means to a chat template, which has no schema: `false` as text would be true."""
-    if not isinstance(value, str):
-        return value
-    if re.fullmatch(r"-?(0|[1-9]\d{0,17})(\.\d+)?", value):
-        return float(value) if "." in value else int(value)
-    return None if value in NULLS else TRUTHS.get(value.lower(), value)
-
-
-def _lower(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
 def _present(values: dict[str, Any]) -> dict[str, Any]:
     """A key set to null takes its default."""
     return {key: value for key, value in values.items() if value not in (None, *NULLS)}
-
-
-class _Loader(yaml.BaseLoader):
-    """Reads every scalar as text, for the schema to type: `007` may be a folder and `1e-3` is a number."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            keys = [key.value for key, _ in node.value]
-            raise yaml.YAMLError(f"the key '{max(keys, key=keys.count)}' is given twice")
-        return mapping | {
-            key.value: self._typed(value, set()) for key, value in node.value if key.value == "template_args"
-        }
-
-    def _typed(self, node: Any, seen: set[Any]) -> Any:
-        if node in seen:
-            raise yaml.YAMLError("`template_args` takes no aliases")
-        seen.add(node)
-        if isinstance(node, yaml.MappingNode):
-            return {key.value: self._typed(value, seen) for key, value in node.value}
-        if isinstance(node, yaml.SequenceNode):
-            return [self._typed(item, seen) for item in node.value]
-        return node.value if node.style else _scalar(node.value)
-
-
-def _yaml(text: str | bytes, what: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
-        pasted = "\xa0".encode() in text if isinstance(text, bytes) else "\xa0" in text
-        hint = ". It holds a no-break space, which YAML does not take for a space." * pasted
-        raise DistillError(f"{what} is not valid YAML: {' '.join(str(error).split())}{hint}") from None

@@ -12,7 +12,7 @@ import torch
 from processes import Group
 
 from distill import ranks
-from distill.corpus import prompts
+from distill.corpus import order
 from distill.corpus.batches import micro_batches, possible_anchors
 from distill.corpus.generate import Generation
 from distill.corpus.prompts import PromptSource
@@ -301,7 +301,7 @@ def test_a_corpus_of_format_1_opens_and_continues(tmp_path, later):
 
 
 def test_sources_are_mixed_by_weight_and_a_long_one_is_sampled_evenly(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompts, "SHUFFLED_ROWS", 100)
+    monkeypatch.setattr(order, "SHUFFLED_ROWS", 100)
     for name, count in (("a", 1000), ("b", 30)):
         (tmp_path / f"{name}.csv").write_text("prompt\n" + "".join(f"{name} {i}\n" for i in range(count)))
 
@@ -332,3 +332,10 @@ def test_an_evaluation_prompt_is_left_out_under_any_system_prompt(tmp_path):
     suite = read_prompts(written("eval.jsonl", ("a", "Be brief."), ("b", None)))
     source = written("train.jsonl", ("a", None), ("a", "Be kind."), ("b", "Be brief."), ("c", "Be brief."), ("d", None))
     assert {p.messages[-1]["content"] for p in PromptSource(DataSettings(source=source), suite).prompts} == {"c", "d"}
+
+
+def test_an_evaluation_chat_is_left_out_when_the_source_gives_it_as_turns(tmp_path):
+    (tmp_path / "eval.jsonl").write_text(json.dumps(chat("Hi", "Hello", "a")))
+    (tmp_path / "train.jsonl").write_text("\n".join(json.dumps({"turns": [x, "a"]}) for x in ("Hi", "Ho", "Hey")))
+    source = PromptSource(DataSettings(source=str(tmp_path / "train.jsonl")), read_prompts(tmp_path / "eval.jsonl"))
+    assert {prompt.messages[0]["content"] for prompt in source.prompts} == {"Ho", "Hey"}

@@ -31,6 +31,7 @@ SHAPES = {
     "packed completion": lambda m: {"prompt": json.dumps(m[:1]), "completion": json.dumps(m[1:])},
     "with an id": lambda m: {"conversation": "c-001", "prompt": m[0]["content"], "response": m[1]["content"]},
     "with a count": lambda m: {"messages": 4, "question": m[0]["content"], "answer": m[1]["content"]},
+    "from pandas": lambda m: {"instruction": m[0]["content"], "input": float("nan"), "output": m[1]["content"]},
     "question": lambda m: {"question": m[0]["content"], "answer": m[1]["content"]},
 }
 LINES = "".join(json.dumps({"messages": chat}, ensure_ascii=False) + "\n" for chat in CHATS)
@@ -38,6 +39,8 @@ TABLE = 'prompt,completion\n"Héllo; you, there",007\n"Two\n""lines""",None\n'
 SAVED = {
     "windows.jsonl": "\ufeff" + LINES.replace("\n", "\r\n  \r\n"),
     "notepad.jsonl.txt": LINES,
+    "indented.json.txt": "\n" + json.dumps([{"messages": chat} for chat in CHATS], indent=2),
+    "joined.csv": TABLE.replace("007\n", "007\n\ufeffprompt,completion\n"),
     "no-suffix": LINES.strip(),
     "array.JSON": json.dumps([{"messages": chat} for chat in CHATS], indent=2),
     "plain.csv": TABLE,
@@ -83,7 +86,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
     for chunk in range(1, 30):
         monkeypatch.setattr(rows, "CHUNK", chunk)
         (tmp_path / "a.json").write_text(json.dumps(given, indent=1))
-        found = list(rows.rows(tmp_path / "a.json", ()))
+        found = list(rows.file_rows(tmp_path / "a.json", (), "text"))
         assert [row for _, row in found] == given and found[-1][0].endswith(f"line {2 + 8 * 11}")
 
 
@@ -122,12 +125,23 @@ def test_columns_are_mapped(tmp_path):
     with pytest.raises(DistillError, match=r"no header.*Ticket body.*data.columns"):
         read(tmp_path / "a.csv", table)
     assert read(tmp_path / "a.csv", columns={"prompt": ["ticket body"], "completion": ["Resolution"]}) == CHATS
-    assert read(tmp_path / "a.txt", "Why?\n\n", columns={"prompt": ["text"]})[0][0] == {
-        "role": "user",
-        "content": "Why?",
-    }
     with pytest.raises(DistillError, match="'prompt'"):
         read(tmp_path / "a.csv", columns={"promt": ["a"]})
+
+
+def test_the_lines_of_a_text_file_are_prompts_to_measure_on_and_plain_text_to_train_on(tmp_path, capsys):
+    path, asked = tmp_path / "a.txt", {"role": "user", "content": "Why?"}
+    assert read(path, "Why?\n\n")[0][0] == read(path, columns={"prompt": ["text"]}, notes=Counter())[0][0] == asked
+    assert not capsys.readouterr().err
+    assert read(path, notes=Counter())[0][0] == {"role": "raw", "content": "Why?"}
+    assert "{prompt: text}" in capsys.readouterr().err
+
+
+def test_a_table_inside_a_cell_is_not_the_header_and_a_count_of_turns_is_no_prompt(tmp_path):
+    inner = "Mend this:\nquestion,answer,category\na,b,c"
+    found = read(tmp_path / "a.csv", f'id,prompt\n1,First\n2,"{inner}"\n')
+    assert [chat[0]["content"] for chat in found] == ["First", inner]
+    assert read(tmp_path / "a.jsonl", '{"turns": 3, "text": "Words"}')[0][0]["content"] == "Words"
 
 
 def test_one_column_keeps_its_commas_and_alpaca_its_input_and_history(tmp_path):
@@ -146,7 +160,7 @@ def test_one_column_keeps_its_commas_and_alpaca_its_input_and_history(tmp_path):
         ('{"prompt": "a", "b": %s}' % ("[" * 100 + "]" * 100), "limit is 100 levels"),
         ('{"prompt": %s}' % ("1" * 5000), "number is too long"),
         ('"text"', "where a JSON object belongs"),
-        ('{"input": "a"}', "it has input"),
+        ('{"input": "a"}', r"it has \['input'\]"),
         ('{"prompt": " "}', "no user message"),
         ('{"prompt": {"a": 1}}', "not text"),
         ('{"prompt": "\\ud83d"}', "surrogate"),
@@ -172,6 +186,7 @@ def test_a_broken_line_is_named(tmp_path, monkeypatch, line, cause):
         ("a.csv", TABLE + '"Open,a\nb,c\n', "line 5 is not CSV"),
         ("a.csv", TABLE.encode("cp1252"), "line 2 is not UTF-8"),
         ("a.csv", "prompt,Prompt\na,b", "twice"),
+        ("a.csv", "prompt\n\"[{'role': 'user', 'content': 'a'}]\"", "line 2 holds messages as Python prints them"),
         ("a.csv", "prompt\n", "holds no prompts"),
         ("a.json", '[{"prompt": "a"},', "cut short"),
         ("a.parquet", "text", "Cannot read"),

@@ -8,7 +8,8 @@ import yaml
 
 from distill.errors import DistillError
 from distill.files import bundled
-from distill.recipe import load_recipe
+from distill.recipe import load_recipe, validate
+from distill.settings import TargetSettings
 
 
 @pytest.mark.parametrize("path", sorted(bundled("recipes").glob("*.yaml")), ids=lambda path: path.stem)
@@ -35,6 +36,7 @@ def test_the_letter_case_of_a_choice_means_nothing():
         ["vllm"],
         "A",
     )
+    assert validate(TargetSettings, {"model": "M", "dtype": "Float32"}).dtype == "float32"  # as a flag or from Python
 
 
 def test_an_override_of_one_budget_replaces_the_other():
@@ -128,5 +130,7 @@ def test_sources_columns_and_text_that_looks_like_yaml():
     overrides = ["data.source={a.jsonl: 3, b/*.csv: 1}", "data.columns.prompt=Body", "target.system=[1] Be: brief"]
     recipe = load_recipe("quickstart", overrides)
     assert (recipe.data.source, recipe.data.columns) == ({"a.jsonl": 3, "b/*.csv": 1}, {"prompt": ["Body"]})
+    assert recipe.eval.columns == recipe.data.columns
+    assert load_recipe("quickstart", [*overrides, "eval.columns.prompt=q"]).eval.columns == {"prompt": ["q"]}
     assert recipe.target.system == "[1] Be: brief"
     assert load_recipe("quickstart", ["data.source=[a, b]"]).data.source == ["a", "b"]

@@ -236,6 +236,17 @@ def test_eval_takes_the_flags_and_shows_a_server_even_if_it_fails(tmp_path, targ
     assert "report.json is a file" in str(refused.exception)
 
 
+def test_eval_reads_a_file_with_columns_of_its_own(tmp_path, target_folder):
+    (tmp_path / "a.csv").write_text("id,Body\n1,Why?\n")
+    command = f"eval --drafter none --target {target_folder} --prompts {tmp_path}/a.csv --out {tmp_path} --quote"
+    CliRunner().invoke(
+        app, [*command.split(), "--max-new-tokens=2", "--columns={prompt: body}"], catch_exceptions=False
+    )
+    assert read_report(tmp_path)["samples"][0]["prompt"] == "Why?"
+    with pytest.raises(distill.DistillError, match="'draft_tokens'"):
+        distill.load("ngram", target_folder, draft_token=2)
+
+
 @pytest.mark.parametrize("name", ["report.json", "report.html"])
 def test_eval_overwrites_no_report_but_its_own(tmp_path, name):
     (tmp_path / name).write_text('{"sales": 1}')

@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from distill.cli.printing import plain
 from distill.console import say
-from distill.corpus.reader import stream
+from distill.corpus.reader import stream, summary
 from distill.errors import DistillError
 from distill.recipe import from_options
 from distill.settings import DataSettings, TargetSettings
@@ -40,7 +40,7 @@ def inspect(
     prompts = stream(source, data.columns, notes, data.rows)
     prompts = chain([next(prompts)], prompts)  # a wrong file is refused before the slow imports
 
-    from distill.corpus.dialogue import Dialogue, summary
+    from distill.corpus.dialogue import Dialogue
     from distill.target.chat import Chat
     from distill.target.pretrained import load_config, load_tokenizer
 

@@ -17,7 +17,7 @@ from distill.console import say
 from distill.evaluation.page import check_out, read_report, run_of, write_report
 from distill.evaluation.suites import load_suite
 from distill.evaluation.tables import comparison
-from distill.recipe import validate
+from distill.recipe import from_options, validate
 from distill.settings import EvalSettings, RequestSettings
 
 DrafterName = Annotated[str, Option(help="A folder, a hub name, ngram or none.")]
@@ -71,6 +71,7 @@ def evaluate(
         str, Option(help="A file, suite (the bundled prompts), mt-bench, gsm8k, humaneval or spec-bench.")
     ] = "suite",
     out: Annotated[Path | None, Option(help="Folder for report.json and .html. Default: a new one in runs.")] = None,
+    columns: Annotated[str | None, Option(help="Unusual names of the file's columns: '{prompt: body}'.")] = None,
     limit: Annotated[int | None, Option(help="Use only this many prompts.")] = None,
     batch_size: Annotated[int, Option(help="The largest batch to decode and time.")] = EvalSettings().batch_size,
     quote: Annotated[bool, Option("--quote", help="Let the report quote your own prompts and their replies.")] = False,
@@ -85,8 +86,8 @@ def evaluate(
     **loading: Any,
 ) -> None:
     """Measure what a drafter gains and costs, beside n-gram lookup."""
-    settings = {"prompts": prompts, "limit": limit, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
-    settings["quote"] = quote
+    settings = from_options(EvalSettings, "eval", {"columns": columns}).model_dump() | {"quote": quote}
+    settings |= {"prompts": prompts, "limit": limit, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
     if out:
         check_out(out := out.expanduser())
     suite = load_suite(validate(EvalSettings, settings))  # a bad file or server is refused before the models load

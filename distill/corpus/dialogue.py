@@ -5,7 +5,8 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from distill.corpus.reader import RAW, Message, Prompt
+from distill.corpus.messages import Message
+from distill.corpus.reader import RAW, Prompt
 from distill.errors import DistillError
 from distill.target.chat import Chat, Refused
 
@@ -98,8 +99,3 @@ class Dialogue:
         for is_reply, run in groupby(zip(ids, trained, strict=True), lambda pair: pair[1]):
             span = [token for token, _ in run]
             tokens = tokens + ((yield tokens, span) if is_reply else span)
-
-
-def summary(notes: Counter[str]) -> str:
-    """A line for each reason, the commonest first."""
-    return "".join(f"\n  {count:,} {reason}" for reason, count in notes.most_common(20))

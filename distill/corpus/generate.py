@@ -17,8 +17,9 @@ import torch
 
 from distill import hardware, ranks
 from distill.console import progress, say
-from distill.corpus.dialogue import NO_REPLY, Dialogue, summary
+from distill.corpus.dialogue import NO_REPLY, Dialogue
 from distill.corpus.prompts import PromptSource
+from distill.corpus.reader import summary
 from distill.corpus.server import Server
 from distill.corpus.states import StoredStates, stored_bytes
 from distill.corpus.store import Corpus, Example, Examples, manifest

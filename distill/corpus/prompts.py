@@ -2,22 +2,17 @@
 
 import hashlib
 import json
-import math
-import pickle
 import random
 import re
-import sqlite3
-from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from distill.console import say
-from distill.corpus.dialogue import summary
-from distill.corpus.reader import Prompt, stream
-from distill.corpus.rows import rows
+from distill.corpus.order import Mixed, Shuffled
+from distill.corpus.reader import Prompt, stream, summary
+from distill.corpus.sources import source_rows
 from distill.decoding.loop import Reply
 from distill.errors import DistillError
 from distill.files import bundled, digest
@@ -28,52 +23,6 @@ from distill.target.loading import Target
 Writer = Callable[[list[list[int]], list[int], Sampler], Iterator[Reply]]  # prompts and limits → finished replies
 WRITER = Sampler(temperature=0.9, min_p=0.03)  # warmer than serving, for variety, but without the tail's nonsense
 WRITTEN_TOKENS = 48
-SHUFFLED_ROWS = 1 << 18  # more rows than this are visited in strides, which needs no table
-MIX_SLOTS = 1000  # weights are kept to one part in this many
-
-
-class Shuffled(Sequence[Prompt]):
-    """Prompts in a temporary file, in a fixed order: the same for every seed, so any run can continue a corpus."""
-
-    def __init__(self, prompts: Iterable[Prompt]) -> None:
-        self.file = sqlite3.connect("")  # has no name, so not even a killed process leaves it behind
-        self.file.execute("CREATE TABLE prompts (value)")
-        try:
-            values = ((pickle.dumps(prompt),) for prompt in prompts)
-            self.size = size = max(0, self.file.executemany("INSERT INTO prompts VALUES (?)", values).rowcount)
-        except sqlite3.OperationalError as error:
-            raise DistillError(f"Cannot keep a temporary copy of `data.source` ({error}). Set TMPDIR.") from None
-        self.order = array("I", range(size if size <= SHUFFLED_ROWS else 0))
-        random.Random(0).shuffle(self.order)
-        # A stride at the golden ratio spreads any number of first rows evenly over the source.
-        self.stride = next(step for step in count(int(size * (5**0.5 - 1) / 2)) if math.gcd(step, size) == 1)
-
-    def __len__(self) -> int:
-        return self.size
-
-    def __getitem__(self, number: Any) -> Any:
-        number = range(self.size)[number]
-        row = self.order[number] if self.order else number * self.stride % self.size
-        return pickle.loads(self.file.execute("SELECT value FROM prompts WHERE rowid = ?", (row + 1,)).fetchone()[0])
-
-
-class Mixed(Sequence[Prompt]):
-    """As many prompts as the parts hold together, drawn in proportion to their weights. A short part repeats."""
-
-    def __init__(self, parts: list[Shuffled], weights: list[float]) -> None:
-        self.parts, self.shares = parts, [max(1, round(MIX_SLOTS * weight / sum(weights))) for weight in weights]
-        self.slots = sorted(((k + 0.5) / share, j, k) for j, share in enumerate(self.shares) for k in range(share))
-
-    def __len__(self) -> int:
-        return sum(map(len, self.parts))
-
-    def __getitem__(self, number: Any) -> Any:
-        return self.endless(range(len(self))[number])
-
-    def endless(self, number: int) -> Prompt:
-        rounds, slot = divmod(number, len(self.slots))
-        _, j, k = self.slots[slot]
-        return self.parts[j][(rounds * self.shares[j] + k) % len(self.parts[j])]
 
 
 class PromptSource:
@@ -126,7 +75,7 @@ class PromptSource:
         if not isinstance(self.data.source, str) or self.data.columns or self.data.rows:
             return None
         try:
-            for row in (plain(row) for _, row in rows(self.data.source, ())):
+            for row in (plain(row) for _, row in source_rows(self.data.source, ())):
                 given = row.get("messages") or row.get("prompt") or row["turns"][0]
                 listed = map(plain, given if isinstance(given, list) else [{"role": "user", "content": given}])
                 messages = [m | {"role": m["role"].strip().lower(), "content": text(m.get("content"))} for m in listed]
@@ -143,7 +92,7 @@ class PromptSource:
         data, banned = self.data, {_asked(prompt) for prompt in self.evaluation}
         lengths = {len(asked) for asked in banned}
         for prompt in (prompt for name in names for prompt in stream(name, data.columns, self._notes, data.rows)):
-            asked = _asked(prompt)
+            asked = _asked(prompt) + tuple(turn.strip() for turn in prompt.later_turns)
             if any(asked[:length] in banned for length in lengths):
                 self._notes["rows dropped: they are also evaluation prompts"] += 1
                 continue

@@ -1,14 +1,14 @@
-"""From a file, folder, glob or hub name to its rows, one at a time, each with its place.
+"""From a file to its rows, one at a time, each with its place.
 
-`datasets` reads the hub. Its JSON and CSV readers name no line, hold an array whole and guess types, so ours do those.
+The JSON and CSV readers of `datasets` and pyarrow name no line, hold an array whole and guess types. So these two feed
+the standard library's parsers.
 """
 
 import csv
-import glob
 import io
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -16,7 +16,6 @@ from typing import IO, Any
 
 import fsspec
 
-from distill.console import say
 from distill.errors import DistillError
 
 Rows = Iterator[tuple[str, Any]]
@@ -26,77 +25,38 @@ CHUNK = 1 << 16  # characters read at once
 HEADER_LINES = 20  # searched for a table's header
 FORMATS = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt")
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
-HELD_OUT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])")
-NOT_DATA = re.compile(r"(^|/)(\.|readme|licen[cs]e|dataset_(infos?|dict)\.json|state\.json)")
-HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+(:[\w.-]+){0,2}")
 
 
-def rows(source: str | Path, columns: Collection[str], training: bool = True) -> Rows:
-    """A table's header is the line that names most of `columns`."""
-    path = Path(source).expanduser()
-    if path.is_dir():
-        files = _folder(path, training)
-    elif path.exists():
-        files = [path]
-    else:
-        files = sorted(filter(Path.is_file, map(Path, glob.glob(str(path), recursive=True))))  # noqa: PTH207
-        if not files and HUB_NAME.fullmatch(str(source)) and not path.parent.exists() and _format(path) not in FORMATS:
-            yield from _hub(str(source), "train" if training else "test")
-            return
-    if not files:
-        raise DistillError(f"There is no prompt file {'in ' * path.is_dir()}'{source}'.")
-    for file in files:
-        try:
-            yield from _file(file, columns)
-        except DistillError:
-            raise
-        except Exception as error:  # each decompressor has its own
-            raise DistillError(f"Cannot read {file}: {error}") from None
+class BadRow(DistillError):
+    """What is wrong with a row, in words that follow its place."""
 
 
-def parse_json(text: str, place: str) -> Any:
-    """JSON inside a cell or a string, under the same limits as a row's."""
-    try:
-        return _shallow(json.loads(text), text, place)
-    except (ValueError, RecursionError) as error:
-        raise _not_json(error, place) from None
-
-
-def _folder(folder: Path, training: bool) -> list[Path]:
-    names = {path: path.relative_to(folder).as_posix().lower() for path in sorted(folder.rglob("*")) if path.is_file()}
-    files = [path for path, name in names.items() if _format(path) in FORMATS and not NOT_DATA.search(name)]
-    chosen = [path for path in files if bool(HELD_OUT.search(names[path])) != training] or files
-    if others := sorted(set(files) - set(chosen)):
-        say(f"Left out {len(others):,} files of {folder} that are named for another split, such as {others[0].name}.")
-    return chosen
-
-
-def _format(path: Path) -> str:
+def format_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def _file(path: Path, columns: Collection[str]) -> Rows:
-    kind = _format(path)
+def file_rows(path: Path, columns: Collection[str], line_is: str) -> Rows:
+    """A table's header is known by its `columns`. Each line of a text file is a row with the one column `line_is`."""
+    kind = format_of(path)
     if kind in (".zip", ".tar", ".tgz", ".xlsx", ".xls", ".ods"):
         raise DistillError(f"{path} is an archive or a workbook. Unpack it, or save it as CSV UTF-8.")
     if kind in (".parquet", ".arrow"):
-        yield from _arrow(path, kind)
+        yield from arrow_rows((row for batch in _batches(path) for row in batch.to_pylist()), path)
         return
-    with io.TextIOWrapper(
-        fsspec.filesystem("file").open(str(path), compression="infer"), "utf-8-sig", "surrogateescape"
-    ) as file:
+    unpacked = fsspec.filesystem("file").open(str(path), compression="infer")
+    with io.TextIOWrapper(unpacked, "utf-8-sig", "surrogateescape") as file:
         if kind not in (".csv", ".tsv", ".txt"):
             yield from _json(file, path)
             return
         lines = _lines(file, path)
         head = list(islice(lines, HEADER_LINES))
-        first = head[0] if head else ""
-        if kind == ".txt" and first.startswith(('{"', "[{")):  # as Notepad names what it saves
+        first = next(filter(str.strip, head), "")
+        if kind == ".txt" and re.match(r'\s*\[?\s*\{\s*"', "".join(head)):  # as Notepad names what it saves
             yield from _json(file, path, "".join(head))
-        elif kind == ".txt" and not ("\t" in first and _known(first, "\t", columns)):
+        elif kind == ".txt" and not ("\t" in first and _known(first.split("\t"), columns)):
             for number, line in enumerate(chain(head, lines), 1):
                 if line.strip():
-                    yield f"{path}, line {number}", {"text": line.rstrip()}
+                    yield f"{path}, line {number}", {line_is: line.rstrip()}
         elif head:
             yield from _table(head, lines, path, columns)
 
@@ -124,22 +84,26 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
 def _json(file: IO[str], path: Path, text: str = "") -> Rows:
     """Objects one after another, or in an array, however they are spread over lines. `text` is read already."""
     at, line, in_array = 0, 1, False
-    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,\ufeff]*")
+    decode, gap = json.JSONDecoder().raw_decode, re.compile(r"[\s,\ufeff]+")
 
     def read_on() -> bool:
+        """Doubles what is held of a long row, up to just past the limit."""
         nonlocal text, at
-        more = file.read(min(max(CHUNK, len(text) - at), max(0, ROW_LIMIT + 1 - len(text) + at)))
-        text, at = text[at:] + _utf8(more, path, line + text.count("\n", at)), 0
+        rest = text[at:]
+        more = file.read(min(max(CHUNK, len(rest)), max(0, ROW_LIMIT + 1 - len(rest))))
+        text, at = rest + _utf8(more, path, line + rest.count("\n")), 0
         return bool(more)
 
     while at < len(text) or read_on():
-        end = gap.match(text, at).end()  # type: ignore[union-attr]
-        if end == at and text[at] == "[]"[in_array]:
+        if between := gap.match(text, at):
+            end = between.end()
+        elif text[at] == ("]" if in_array else "["):
             in_array, end = not in_array, at + 1
-        elif end == at:
+        else:
             place = f"{path}, line {line}"
             try:
                 row, end = decode(text, at)
+                _check_depth(row)
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or len(text) - error.pos < 16  # or in a word or an escape
                 broken = line + text.count("\n", at, error.pos)
@@ -147,55 +111,54 @@ def _json(file: IO[str], path: Path, text: str = "") -> Rows:
                     continue
                 if cut and len(text) > ROW_LIMIT:
                     raise _too_long(place) from None
-                where = f" at {error.doc[error.pos : error.pos + 20]!r}" + f" in line {broken}" * (broken > line)
-                raise _not_json(error, place, where) from None
+                raise DistillError(f"{place} {_not_json(error, f' in line {broken}' * (broken > line))}") from None
             except (ValueError, RecursionError) as error:
-                raise _not_json(error, place) from None
-            yield place, _shallow(row, text[at:end], place)
+                raise DistillError(f"{place} {_not_json(error)}") from None
+            yield place, row
         line, at = line + text.count("\n", at, end), end
     if in_array:
         raise DistillError(f"{path} ends before its closing bracket, so it was cut short.")
 
 
-def _not_json(error: Exception, place: str, where: str = "") -> DistillError:
-    if isinstance(error, RecursionError):
-        return DistillError(f"{place} is nested too deeply: the limit is {DEPTH_LIMIT} levels.")
-    return DistillError(
-        f"{place} is not JSON ({getattr(error, 'msg', 'a number is too long').removesuffix(' at')}{where})."
-    )
-
-
-def _shallow(value: Any, text: str, place: str) -> Any:
-    level = [value] if text.count("[") + text.count("{") > DEPTH_LIMIT else []
-    for _ in range(DEPTH_LIMIT):
-        if not level:
-            break
-        inside = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        level = [item for item in chain.from_iterable(inside) if isinstance(item, dict | list)]
-    if level:
-        raise _not_json(RecursionError(), place)
+def parse_json(text: str) -> Any:
+    """JSON inside a cell or a string, under the same limits as a row's."""
+    try:
+        _check_depth(value := json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise BadRow(_not_json(error)) from None
     return value
 
 
-def _known(line: str, separator: str, columns: Collection[str]) -> int:
-    return sum(cell.strip().strip('"').strip().lower() in columns for cell in line.split(separator))
+def _check_depth(value: Any, levels: int = DEPTH_LIMIT) -> None:
+    if isinstance(value, (dict, list)):
+        if not levels:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, levels - 1)
+
+
+def _not_json(error: Exception, where: str = "") -> str:
+    if isinstance(error, RecursionError):
+        return f"is nested too deeply: the limit is {DEPTH_LIMIT} levels."
+    if isinstance(error, json.JSONDecodeError):
+        return f"is not JSON ({error.msg.removesuffix(' at')} at {error.doc[error.pos : error.pos + 20]!r}{where})."
+    return "is not JSON (a number is too long)."
 
 
 def _table(head: list[str], lines: Iterator[str], path: Path, columns: Collection[str]) -> Rows:
     """Every cell is text. The header decides the separator, and what stands above it is a title."""
-    options = [(number, separator) for number in range(len(head)) for separator in ",;\t|"]
-    skipped, separator = max(options, key=lambda option: _known(head[option[0]], option[1], columns))
-    if not _known(head[skipped], separator, columns):
+    csv.field_size_limit(ROW_LIMIT)
+    known, skipped, separator = min(_headers(head, columns), key=lambda header: (-header[0], header[1]))
+    if not known:
         raise DistillError(
             f"{path} has no header that names a `prompt` or another known column; it begins {head[0].strip()[:80]!r}. "
-            "Add one, or map yours with `data.columns`."
+            "Add one, or map yours with `data.columns`, `eval.columns` or --columns."
         )
-    csv.field_size_limit(ROW_LIMIT)
     separator = separator if separator in head[skipped] else "\x1f"  # in a single column, commas are text
     reader = csv.reader(chain(head[skipped:], lines), delimiter=separator, skipinitialspace=True, strict=True)
     place = f"{path}, line {skipped + 1}"
     try:
-        names = [name.strip().lower() for name in next(reader)]
+        names = _names(next(reader))
         if twice := [name for name in columns if names.count(name) > 1]:
             raise DistillError(f"{place} names the column '{twice[0]}' twice.")
         while True:
@@ -204,47 +167,48 @@ def _table(head: list[str], lines: Iterator[str], path: Path, columns: Collectio
                 return
             if any(cell.strip() for cell in cells[len(names) :]):
                 raise DistillError(f"{place} has more cells than the header. Put text with a {separator!r} in quotes.")
-            if "".join(cells).strip() in ("", "```"):
+            if "".join(cells).strip() in ("", "```") or _names(cells) == names:  # joined files repeat their header
                 continue
             if any(name in columns for name in names[len(cells) :]):
                 raise DistillError(f"{place} has fewer cells than the header. Put text with line breaks in quotes.")
             yield place, {name: x if "\n" in x else x.strip(" ") for name, x in zip(names, cells, strict=False)}
     except csv.Error as error:
-        raise DistillError(
-            f"{place} is not CSV ({error}). Check its quotes: one inside text is written twice."
-        ) from None
+        advice = "Check its quotes: one inside text is written twice."
+        raise DistillError(f"{place} is not CSV ({error}). {advice}") from None
 
 
-def _arrow(path: Path, kind: str) -> Rows:
+def _headers(head: list[str], columns: Collection[str]) -> Iterator[tuple[int, int, str]]:
+    """Lines that might be the header: how many known columns each names, its number, and its separator."""
+    quoted = False  # whether the line goes on with a cell, which may hold a table of its own
+    for number, line in enumerate(head):
+        for separator in () if quoted else ",;\t|":
+            yield min(2, _known(line.split(separator), columns)), number, separator  # a title may name one
+        quoted ^= line.count('"') % 2 == 1
+
+
+def _names(cells: Iterable[str]) -> list[str]:
+    return [cell.strip().strip('\ufeff"').strip().lower() for cell in cells]
+
+
+def _known(cells: Iterable[str], columns: Collection[str]) -> int:
+    return sum(name in columns for name in _names(cells))
+
+
+def _batches(path: Path) -> Any:
     import pyarrow.parquet
 
-    if kind == ".arrow":  # what `datasets` saves to disk
-        batches = pyarrow.ipc.open_stream(str(path))
-    else:
-        table = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-        batches = table.iter_batches(256, use_threads=False)
-    for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
-        yield f"{path}, row {number}", dict.fromkeys(row) | _without_nulls(row)
+    if format_of(path) == ".arrow":  # what `datasets` saves to disk
+        return pyarrow.ipc.open_stream(str(path))
+    return pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False).iter_batches(256, use_threads=False)
 
 
-def _hub(source: str, usual: str) -> Rows:
-    """`owner/name`, `owner/name:split` or `owner/name:subset:split`."""
-    import datasets
-
-    name, *parts = source.split(":")
-    try:
-        splits = datasets.load_dataset(name, *parts[:-1], streaming=True)
-        split = parts[-1] if parts else next(iter(splits)) if len(splits) == 1 else usual
-        if split not in splits:
-            raise ValueError(f"it has no split '{split}'; write {name}:SPLIT with one of {', '.join(splits)}")
-        for number, row in enumerate(splits[split], 1):
-            yield f"{source}, row {number}", dict.fromkeys(row) | _without_nulls(row)
-    except Exception as error:  # the hub, its file systems and its readers have no error in common
-        raise DistillError(f"'{source}' is no file, and cannot be read from the hub: {str(error)[:400]}") from None
+def arrow_rows(table: Iterable[dict[str, Any]], name: object) -> Rows:
+    """Arrow gives each object the keys of all the others, and a tool's call must not gain arguments so."""
+    for number, row in enumerate(table, 1):
+        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives each object the keys of all the others, and a tool's call must not gain arguments so."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -45,7 +45,7 @@ def load_suite(settings: EvalSettings) -> list[Prompt]:
     if name := public_name(settings.prompts):
         prompts = read_prompts(bundled("data") / "suite.jsonl") if name == "suite" else _download(name)
     else:
-        prompts = read_prompts(settings.prompts)
+        prompts = read_prompts(settings.prompts, settings.columns)
     return some(prompts, settings.limit or len(prompts))
 
 

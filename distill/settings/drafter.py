@@ -2,13 +2,13 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, StringConstraints
 
 from distill.settings.base import Count, Settings
 
 
 class DrafterSettings(Settings):
-    family: str | None = None
+    family: Annotated[str, StringConstraints(to_lower=True)] | None = None
     """`eagle3`, `dflash`, `dspark`, `standalone` or `mtp` (the target's own). Default: that of `init`, or `eagle3`."""
     init: str | None = None
     """Start from this drafter, ours or published, or from a small language model with the target's tokenizer."""

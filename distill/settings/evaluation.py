@@ -1,11 +1,13 @@
 """The report."""
 
-from distill.settings.base import Count, Settings
+from distill.settings.base import Columns, Count, Settings
 
 
 class EvalSettings(Settings):
     prompts: str = "suite"
     """A file or hub name, `suite` for the bundled prompts, or `mt-bench`, `gsm8k`, `humaneval` or `spec-bench`."""
+    columns: Columns = {}
+    """Names of your prompts' columns, if they are unusual. Default: `data.columns`."""
     limit: Count | None = None
     """Use only this many prompts, spread evenly over the categories."""
     max_new_tokens: Count = 192
