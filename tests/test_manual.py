@@ -40,7 +40,7 @@ BENCHMARK = "takes minutes to hours on real models, and rewrites a recorded resu
 NOT_RUN = {  # how a command begins, and why it is only parsed
     "source .venv/bin/activate": "the tests run in it",
     "./launch.sh install": "installs packages; test_launch.py runs it with a stand-in for pip",
-    "pip install": "installs packages; test_package.py installs the wheel",
+    "pip install": "installs packages; test_package.py does so from the wheel and from a git URL",
     "pip wheel": "test_package.py builds the wheel",
     "tests/llama.sh": "builds llama.cpp; .ci/run calls it",
     "vllm serve": "needs vLLM and a GPU; a llama-server answers in its place",
