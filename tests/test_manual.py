@@ -271,7 +271,7 @@ def check_command(line):
         case ["./launch.sh", "install", *extras]:
             assert all(f"\n{extra} = [" in (ROOT / "pyproject.toml").read_text() for extra in extras)
         case ["./launch.sh", "test" | "check" | "gpu" as name, *_]:
-            assert f"\n  {name}) " in (ROOT / "launch.sh").read_text()
+            assert f"\n  {name})" in (ROOT / "launch.sh").read_text()
         case ["./launch.sh", recipe, *overrides] if not recipe.isupper():
             load_recipe(recipe, overrides)
         case ["python", script, *_]:
