@@ -86,7 +86,8 @@ def evaluate(
     **loading: Any,
 ) -> None:
     """Measure what a drafter gains and costs, beside n-gram lookup."""
-    settings = from_options(EvalSettings, "eval", {"columns": columns}).model_dump() | {"quote": quote}
+    mapped = from_options(EvalSettings, "eval", {"columns": columns}).columns
+    settings: dict[str, Any] = {"columns": mapped, "quote": quote}
     settings |= {"prompts": prompts, "limit": limit, "batch_size": batch_size, "max_new_tokens": max_new_tokens}
     if out:
         check_out(out := out.expanduser())
