@@ -40,7 +40,7 @@ class TrainSettings(Settings):
     on_policy: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Share of each batch whose replies a standalone drafter writes itself."""
     validations: Count = 5
-    """Times that accepted length is replayed during training."""
+    """Times that accepted length is replayed during training; fewer if they would take over 5% of `minutes`."""
     validation_examples: Count = 64
     """Most held-out replies that are replayed."""
     save_steps: Count = 200

@@ -42,6 +42,7 @@ ALPHA_MEMORY = 0.9  # of the running mean of the acceptance rate
 MICRO_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOG_STEPS = 10
 SAVE_SECONDS = 600
+VALIDATING = 0.05  # the most of a budget in minutes that validations between the first and the last may take
 
 
 @dataclass
@@ -86,6 +87,7 @@ class Trainer:
         self.peak_rate = settings.learning_rate or default_rate(self.optimizer, drafter)
         self.student = Student(drafter, self.objective, self.depth, target)
         self.state = Progress()
+        self._affordable = 0.0  # the second of the run from which there is time for another validation
         self._order: tuple[int, list[int]] = -1, []
 
     @cached_property
@@ -123,7 +125,7 @@ class Trainer:
                     due = math.floor(self.done * marks) > math.floor(before * marks)
                     if due or state.step % LOG_STEPS == 0:
                         state.metrics.append(self._stamp() | record | {"memory": peak_memory(self.head.weight.device)})
-                    if due:
+                    if due and not (self.settings.minutes and state.seconds < self._affordable):
                         self._validate()
                         stop = tick()
                     checkpoints.log(state.metrics)
@@ -131,7 +133,7 @@ class Trainer:
                     if (overdue or state.step % self.settings.save_steps == 0) and self.done < 1 and not stop:
                         saved = save()
                     update(self.done, f"loss {record['loss']:.3f}, best accepted length {state.best_length:.3f}")
-            if self.done >= 1 and state.validated_step < state.step:  # minutes can run out during a validation
+            if self.done >= 1 and state.validated_step < state.step:  # under `minutes` it may have been put off
                 self._validate()
             save()
             if tick():
@@ -210,9 +212,11 @@ class Trainer:
         return self.replay(drafter)["accepted_length"]
 
     def _validate(self) -> None:
+        began = time.monotonic()
         with self.parallel.whole():
             state, result = self.state, ranks.gather(self.replay(self.drafter))[0]
         state.validated_step = state.step
+        self._affordable = state.seconds + ranks.gather(time.monotonic() - began)[0] / VALIDATING
         state.metrics.append(self._stamp() | {key: result[key] for key in ("accepted_length", "acceptance_by_depth")})
         say(f"Step {state.step:,}: accepted length {result['accepted_length']:.3f} on the validation split.")
         if result["accepted_length"] >= state.best_length:
