@@ -1,8 +1,11 @@
 """Targets as users have them: quantised, adapted, spread out, with code of their own."""
 
+import gc
 import json
+import platform
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -12,9 +15,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 import distill
 from distill.decoding.loop import Decoder
 from distill.drafters.ngram import Ngram
+from distill.drafters.standalone import Standalone
 from distill.errors import DistillError
+from distill.formats.checkpoint import Stored, save_drafter
 from distill.sampling import Sampler
-from distill.settings import SamplingSettings, TargetSettings
+from distill.settings import DecodingSettings, DrafterSettings, SamplingSettings, TargetSettings
 from distill.target import loading
 from distill.target.linear import compile_pointwise
 from distill.target.loading import load_target
@@ -114,6 +119,37 @@ def test_bitsandbytes_checkpoints_also_with_a_packed_head(options, target_folder
     target = load(saved(own, tmp_path))
     assert_is(target, own.train(), 0.02)
     assert distance(target) > 1e-3 and target.precision == "bitsandbytes weights in float32"
+
+
+@pytest.mark.parametrize("scheme", ["W4A16", "FP8_DYNAMIC", "load_in_4bit"])
+def test_a_standalone_drafter_made_of_a_quantised_model_opens_again(scheme, target_folder, tmp_path):
+    if scheme == "load_in_4bit":
+        config = BitsAndBytesConfig(load_in_4bit=True)
+        saved(AutoModelForCausalLM.from_pretrained(target_folder, quantization_config=config), tmp_path / "target")
+    else:
+        compressed(scheme, tmp_path / "target", ["lm_head"])
+    target = load(tmp_path / "target")
+    whole, pruned = Stored(target.name).load(target), Standalone.create(target, DrafterSettings(), 3, None)
+    assert_is(target, whole.model, 0.05)
+    for drafter in (whole, pruned):
+        save_drafter(drafter, target, Sampler(), DecodingSettings(), tmp_path / "drafter")
+        again = Stored(str(tmp_path / "drafter")).load(target)
+        assert torch.equal(again.model(TOKENS).logits, drafter.model(TOKENS).logits)
+
+
+def test_a_target_that_cannot_be_pruned_is_refused_before_it_generates(target_folder, tmp_path):
+    config = BitsAndBytesConfig(load_in_8bit=True)
+    rounded = AutoModelForCausalLM.from_pretrained(target_folder, quantization_config=config)
+    for name, model in {"plain one in": rounded, "attention layers only": tiny.model("qwen3_5_text")}.items():
+        with pytest.raises(DistillError, match=name):
+            Standalone.choose_taps(load(saved(model, tmp_path / name)), DrafterSettings())
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="reads /proc, on packed layers")
+def test_a_loaded_target_does_not_hold_its_file_in_memory_too(tmp_path):
+    target = load(saved(tiny.model(), tmp_path))
+    gc.collect()
+    assert target.loaded and str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 @pytest.fixture(scope="module")

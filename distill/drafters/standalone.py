@@ -1,7 +1,7 @@
 """A small language model with the target's tokenizer: another model, or the target with most layers pruned."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -12,11 +12,12 @@ from distill.drafters.base import Drafter, Rows, Sample, ahead
 from distill.drafters.session import Level, Session, StepSession
 from distill.errors import DistillError
 from distill.settings import DrafterSettings
-from distill.target.cache import SlotCache
+from distill.target.cache import ATTENTION_KINDS, SlotCache
 from distill.target.linear import fuse_norms
 from distill.target.loading import Target
 from distill.target.model import LanguageModel
 from distill.target.pretrained import load_model
+from distill.target.quantization import is_plain
 
 
 class Standalone(Drafter):
@@ -28,6 +29,8 @@ class Standalone(Drafter):
 
     def __init__(self, model: Any, target: LanguageModel) -> None:
         super().__init__()
+        if getattr(model.config, "quantization_config", None):
+            model = prune(model, range(model.config.get_text_config(decoder=True).num_hidden_layers))
         if model.get_input_embeddings().num_embeddings != len(target.head):
             # Engines want equal widths. Padding rows get the mean of the others, and so next to no probability.
             real = min(model.get_input_embeddings().num_embeddings, len(target.head))
@@ -43,15 +46,21 @@ class Standalone(Drafter):
             raise DistillError(f"A standalone drafter must have attention layers only; {type(model).__name__} has not.")
 
     @classmethod
-    def choose_taps(cls, target: LanguageModel, settings: DrafterSettings) -> tuple[int, ...]:
+    def choose_taps(cls, target: Any, settings: DrafterSettings) -> tuple[int, ...]:
         if settings.taps:
             raise DistillError("A standalone drafter reads no target states: remove `drafter.taps`.")
         if (settings.layers or 1) >= target.config.num_hidden_layers:
             raise DistillError(f"`drafter.layers` must be below the target's {target.config.num_hidden_layers} layers.")
+        if getattr(target.ends.config, "quantization_config", None) or set(target.windows) - ATTENTION_KINDS:
+            cls._pruned(target, settings)  # whether it can be done shows before anything is generated
         return ()
 
     @classmethod
     def create(cls, target: Target, settings: DrafterSettings, depth: int, sample: Callable[[], Sample]) -> Self:
+        return cls._pruned(target, settings)
+
+    @classmethod
+    def _pruned(cls, target: Target, settings: DrafterSettings) -> Self:
         total = target.config.num_hidden_layers
         count = settings.layers or max(1, total // 4)
         # The middle layers of a transformer are the ones that it misses least.
@@ -78,9 +87,10 @@ class Standalone(Drafter):
         return StandaloneSession(self.lm, rows, slots)
 
 
-def prune(model: Any, keep: list[int]) -> Any:
-    """A float32 model of the same architecture with only the layers `keep`."""
+def prune(model: Any, keep: Sequence[int]) -> Any:
+    """A float32 model of the same architecture with only the layers `keep`, and no longer quantised."""
     config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
     text = config.get_text_config(decoder=True)
     total = text.num_hidden_layers
     for key, value in vars(text).copy().items():
@@ -92,10 +102,10 @@ def prune(model: Any, keep: list[int]) -> Any:
         del stack[:]
         stack.extend(kept)
     pruned = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    try:
-        pruned.load_state_dict(model.state_dict())
-    except RuntimeError:
-        raise DistillError("This target's layers cannot be pruned. Name a small model in `drafter.init`.") from None
+    plain = {name: x for name, x in model.state_dict().items() if is_plain(x)}
+    if any(name not in plain or plain[name].shape != x.shape for name, x in pruned.state_dict().items()):
+        raise DistillError("No drafter can be made of this model's layers. Name a small, plain one in `drafter.init`.")
+    pruned.load_state_dict(plain, strict=False)  # what is left over are a quantiser's scales
     pruned.generation_config = model.generation_config
     return pruned
 

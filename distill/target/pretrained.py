@@ -94,6 +94,7 @@ def load_model(of: TargetSettings | str, dtype: torch.dtype, device: torch.devic
     if settings.quantize:
         check_quantized(model)
     expand_weights(model, settings, dtype)
+    _let_go_of_the_files(model)
     return _adapted(model, settings.adapter) if settings.adapter else model
 
 
@@ -146,6 +147,17 @@ def _placement(settings: TargetSettings, config: Any, dtype: torch.dtype, device
     if len(own) == 1 or (settings.device_map is None and size < FITS * hardware.memory(device)):
         return {"device_map": {"": device.index}}
     return {"device_map": "balanced", "max_memory": dict.fromkeys(own, int(0.9 * hardware.memory(device)))}
+
+
+def _let_go_of_the_files(model: Any) -> None:
+    """On a CPU, weights are views of their file, all of which stays resident while one of them lives.
+
+    The layers' matrices are soon replaced by packed ones. This copies the rest.
+    """
+    ends = *model.get_input_embeddings().parameters(), *model.get_output_embeddings().parameters()
+    for weight in {*ends, *(x for x in model.parameters() if x.ndim == 1)}:
+        if weight.is_cpu and is_plain(weight):
+            weight.data = weight.data.clone()
 
 
 def _adapted(model: Any, adapter: str) -> Any:
