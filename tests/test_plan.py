@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import published
@@ -14,8 +15,12 @@ from transformers import AutoConfig
 
 import distill
 from distill import hardware
+from distill.decoding.tuning import tune
+from distill.pipeline import opened
 from distill.planning.job import Outline
-from distill.settings import TargetSettings
+from distill.planning.plan import Plan
+from distill.recipe import load_recipe
+from distill.settings import DecodingSettings, TargetSettings
 from distill.target import loading
 
 QWEN3 = {"vocab_size": 151_936, "hidden_size": 4096, "head_dim": 128, "tie_word_embeddings": False}
@@ -55,6 +60,35 @@ def test_the_plan_needs_no_weights_and_foresees_the_disk(cli, recipe, tmp_path, 
     cli("train", *asked, "target.model=wide")
     sizes = {name: sum(p.stat().st_size for p in RUN.glob(name)) for name in ("corpus/**/*", "checkpoint.pt")}
     assert [plan["disk"]["corpus"], plan["disk"]["checkpoint"]] == pytest.approx(list(sizes.values()), rel=0.15)
+
+
+@pytest.mark.parametrize("asked", ["drafter.family=mtp", "export.to=llama.cpp"])
+def test_the_plan_counts_the_copies_of_the_target_that_exports_hold(recipe, tmp_path, asked):
+    folder = published.write_target(tmp_path / "target", "deepseek_v3")
+    if "mtp" not in asked:
+        tiny.model(num_hidden_layers=40).save_pretrained(folder := tmp_path / "deep")
+        tiny.tokenizer().save_pretrained(folder)
+    checked = load_recipe(recipe, [f"target.model={folder}", asked, "train.steps=0", "data.tokens=100"])
+    with opened(checked) as run:
+        run.train()
+        run.export()
+    written = sum(path.stat().st_size for pattern in ("drafter/*", "export/*/*") for path in RUN.glob(pattern))
+    in_bfloat16 = written / 2 if "mtp" in asked else written  # as real targets are stored
+    assert run.job.disk(100, 16)["drafter and exports"] == pytest.approx(in_bfloat16, rel=0.2)
+
+
+@pytest.mark.parametrize("asked", ["eval.limit=2", "eval.prompts=train.jsonl eval.max_new_tokens=48"])
+def test_the_plan_foresees_the_targets_work_for_the_report(recipe, asked, monkeypatch):
+    def tuned(decoder, *rest):  # all the work, but a choice that does not go by the clock
+        return replace(tune(decoder, *rest), drafter=decoder.drafter, settings=DecodingSettings(tree_nodes=3))
+
+    monkeypatch.setattr("distill.evaluation.report.tune", tuned)
+    checked, sizes = load_recipe(recipe, ["data.source=", "data.tokens=100", "train.steps=0", *asked.split()]), []
+    with opened(checked) as run:
+        run.train()
+        with run.target.model.register_forward_pre_hook(lambda _, given: sizes.append(given[0].numel())):
+            run.evaluate()
+    assert Plan(checked, 1, "ddp").measuring() == pytest.approx((len(sizes), sum(sizes)), rel=0.4)
 
 
 def test_the_plan_says_what_does_not_fit_and_what_sharding_saves(cli, recipe):  # noqa: F811

@@ -16,9 +16,11 @@ from distill.corpus.generate import MOST_PASSES, SELF_WRITTEN_TOKENS
 from distill.corpus.prompts import PromptSource
 from distill.corpus.states import stored_bytes
 from distill.errors import DistillError
+from distill.formats import gguf
+from distill.formats.layout import layout
 from distill.recipe import Recipe
 from distill.settings import TargetSettings
-from distill.target.chat import Chat
+from distill.target.chat import Chat, Messages
 from distill.target.pretrained import FITS, load_config, skeleton
 from distill.training.course import Course
 
@@ -81,26 +83,27 @@ class Outline:
 
 class Job:
     def __init__(self, recipe: Recipe, course: Course, target: Outline, chat: Chat, source: PromptSource) -> None:
-        self.recipe, self.course, self.target, self.source, data = recipe, course, target, source, recipe.data
+        self.recipe, self.course, self.target, self.chat, self.source = recipe, course, target, chat, source
+        data = recipe.data
         self.stores = data.states == "stored" or (data.states == "auto" and hardware.device().type == "cpu")
         self._size_drafter()
         count = min(SAMPLED_PROMPTS, len(source.prompts))
         sample = [source.prompts[number].conversation for number in range(count)]
-
-        def length(messages: list[dict[str, Any]]) -> int:
-            text = "".join(str(m.get("content") or "") for m in messages)[: 8 * data.max_length]
-            tokens = len(chat.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-            return min(data.max_length, tokens + sum(len(m.get("ids", ())) for m in messages))
-
         replies = [[message for message in talk if message["role"] == "assistant"] for talk in sample]
-        asked = [[message for message in talk if message["role"] != "assistant"] for talk in sample]
         # Tokens in a conversation, on average.
-        self.turns = max(1, fmean(map(len, replies)))
-        self.prompt = min(
-            data.max_length, fmean(map(length, asked)) + len(chat.prompt([{"role": "user", "content": "?"}]))
-        )
-        self.given = max(1, fmean(map(length, replies))) if data.replies == "given" else None
+        self.turns, self.prompt = max(1, fmean(map(len, replies))), self.mean_prompt(sample)
+        self.given = max(1, fmean(map(self._length, replies))) if data.replies == "given" else None
         self.reply = self.mean_reply(USUAL_REPLY)
+
+    def _length(self, messages: Messages) -> int:
+        most = self.recipe.data.max_length
+        text = "".join(str(m.get("content") or "") for m in messages)[: 8 * most]
+        tokens = len(self.chat.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        return min(most, tokens + sum(len(m.get("ids", ())) for m in messages))
+
+    def mean_prompt(self, talks: list[Messages]) -> float:
+        asked = fmean(self._length([m for m in talk if m["role"] != "assistant"]) for talk in talks)
+        return min(self.recipe.data.max_length, asked + len(self.chat.prompt([{"role": "user", "content": "?"}])))
 
     def _size_drafter(self) -> None:
         """Its trained and frozen weights, layers and taps, by what kind of thing the family is."""
@@ -126,7 +129,7 @@ class Job:
 
     def mean_reply(self, usual: int) -> float:
         data = self.recipe.data
-        cut = self.turns * usual * (1 - math.exp(-data.max_new_tokens / usual))
+        cut = self.turns * mean_when_cut(usual, data.max_new_tokens)
         return self.given or max(1, min(cut, data.max_length - self.prompt))
 
     def tokens(self, reply: float, per_second: float) -> float:
@@ -142,17 +145,25 @@ class Job:
         positions = int(tokens * (1 + self.prompt / reply))
         checkpoint = self.trained * (12 if self.muon else 16)  # the weights, the best ones, and the moments
         kept = recipe.drafter.vocabulary
-        head = (
-            self.course.family.reducible
-            * width
-            * (kept if isinstance(kept, int) else self.target.config.vocab_size // 8)
-        )
-        products = (self.trained + self.frozen + head) * (4 + 2 * len(recipe.export.to))
+        rows = kept if isinstance(kept, int) else self.target.config.vocab_size // 8
+        head = self.course.family.reducible * rows * width
+        products = (self.trained + self.frozen + head) * (4 + 2 * len(recipe.export.to)) + self._exported_target()
         return {
             "corpus": 5 * positions + self.stores * stored_bytes(positions, int(tokens), width, self.taps),
             "checkpoint": checkpoint,
             "drafter and exports": max(products, checkpoint),
         }
+
+    def _exported_target(self) -> int:
+        """Bytes of the copies of the target that exports hold."""
+        export, target = self.recipe.export, self.target
+        if layout(self.course.family.family).write_back:
+            each = 2 if target.settings.quantize else QUANTISED.get(target.quantised or "", 2)
+            return int(len(export.to) * target.size * each)
+        written = "llama.cpp" in export.to and not (export.target_gguf or target.settings.adapter)
+        if written and not gguf.obstacle(target.config.to_dict(), self.chat.tokenizer):
+            return target.size * (2 if export.gguf == "f16" else 1)
+        return 0
 
     def check_disk(self, output: Path, corpus: Path) -> None:
         """Refuses what cannot fit, were the replies short and a budget in minutes to yield nothing."""
@@ -168,6 +179,11 @@ class Job:
                     f"This run needs about {in_units(needs[device])} more on the disk of {folder}, which has "
                     f"{in_units(free)} free. Choose another `output` or `data.corpus`, or a smaller corpus.{hint}"
                 )
+
+
+def mean_when_cut(mean: float, limit: int) -> float:
+    """Of exponentially distributed lengths."""
+    return mean * (1 - math.exp(-limit / mean))
 
 
 def existing(folder: Path) -> Path:

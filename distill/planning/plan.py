@@ -10,12 +10,16 @@ import torch
 from distill import hardware
 from distill.corpus.generate import fitting_rows
 from distill.corpus.prompts import PromptSource
+from distill.decoding import tuning
 from distill.decoding.loop import PREFILL_TOKENS
+from distill.decoding.timing import WARM_TURNS
 from distill.drafters.block import ROWS_PER_TOKEN
 from distill.drafters.copying import LEXICON_ROWS
-from distill.evaluation.suites import load_suite
+from distill.evaluation.cost import LONGER_CHAINS, REPLAYED_REPLIES, TIMED_PROMPTS, TIMED_TURNS
+from distill.evaluation.report import TUNED_PROMPTS
+from distill.evaluation.suites import load_suite, some
 from distill.objectives.fused import CHUNK_LOGITS, MIN_CHUNK_ROWS
-from distill.planning.job import Job, Outline, existing
+from distill.planning.job import SAMPLED_PROMPTS, USUAL_REPLY, Job, Outline, existing, mean_when_cut
 from distill.planning.timing import Pace
 from distill.recipe import Recipe
 from distill.target.chat import Chat
@@ -29,6 +33,7 @@ RUNTIME = {"cpu": 700e6, "cuda": 1000e6}  # bytes that the libraries and their w
 SLACK = {"cpu": 1.5, "cuda": 1.2}  # an allocator holds this much more than the short-lived tensors in it
 OCCUPANCY = 0.8  # of a decoding batch, whose replies end at different times
 EFFICIENCY = 0.5  # share of a training step that goes into multiplying large matrices
+USUAL_ACCEPTED = 1.5  # tokens a round, of a drafter and of n-gram lookup together
 SHARDED = {"ddp": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp2": 3}  # of the moments, the gradient and the weights
 
 
@@ -41,6 +46,8 @@ class Plan:
         chat = Chat.of(load_tokenizer(recipe.target), recipe.target)
         course = Course(recipe.drafter, recipe.train, recipe.loss, recipe.decoding, recipe.seed)
         job = self.job = Job(recipe, course, target, chat, PromptSource(data))
+        self.asked = job.mean_prompt([prompt.conversation for prompt in some(self.suite, SAMPLED_PROMPTS)])
+        self.verified = 1 + (recipe.decoding.tree_nodes or recipe.decoding.draft_tokens)  # tokens of a row in a round
         self.devices = devices or max(1, torch.cuda.device_count())
         self.processes = target.processes(self.devices, self.device)
         self.weights = target.bytes(self.device) * self.processes / self.devices  # on each device
@@ -90,10 +97,10 @@ class Plan:
         rows = min(self.rows, math.ceil(tokens / job.reply))
         packed = target.table * b * (kind == "cpu")  # a CPU keeps the head a second time, in its own layout
         whole = self.weights + packed
-        # A shard of two batches stays in memory until it is written.
-        shard = job.stores * min(2 * rows, tokens / job.reply) * length * state * (b + 2)
+        # The first shard is one batch and the others two. Its states stay in memory until it is written.
+        shard = job.stores * max(rows, min(2 * rows, tokens / job.reply - rows)) * length * state * b
         passing = rows * v * (b + 8) + PREFILL_TOKENS * 16 * h * b
-        generate = whole + rows * self.slots * self.cached + SLACK[kind] * (shard + passing)
+        generate = whole + rows * self.slots * self.cached + shard + SLACK[kind] * passing
 
         held = (target.tables * b + packed if job.stores and not recipe.train.on_policy else whole) + 4 * job.frozen
         sample = min(SAMPLE_ROWS, tokens) * (state * (b + 12) + 8 * h)
@@ -108,23 +115,42 @@ class Plan:
         logits = 30 * min(max(CHUNK_LOGITS[kind], MIN_CHUNK_ROWS * v), micro * self.passes * v)
         steps = job.trained * (per_weight + 8 * (kind == "cpu")) + SLACK[kind] * (activations + logits)
 
-        replies = min(recipe.eval.batch_size, len(self.suite))
-        decoding = replies * (
-            (job.prompt + recipe.eval.max_new_tokens) * self.cached + 12 * (recipe.decoding.draft_tokens + 1) * v
-        )
+        replies, context = min(recipe.eval.batch_size, len(self.suite)), self.asked + recipe.eval.max_new_tokens
+        decoding = replies * (2 * context * self.cached + 12 * self.verified * v)  # two decoders are timed in turns
         evaluate = whole + (job.trained + job.frozen) * (4 + b) + SLACK[kind] * (decoding + passing)
         stages = {"generate": generate, "train": held + max(start, steps), "evaluate": evaluate}
         return {stage: round(size + RUNTIME[kind]) for stage, size in stages.items()}
 
     def seconds(self, pace: Pace, tokens: float, batch: int, reading: float) -> dict[str, int]:
         """`reading` is the time that the target takes to give the states of one reply token."""
-        job, train, measured = self.job, self.recipe.train, self.recipe.eval
+        job, train = self.job, self.recipe.train
         products = 3 * self.passes * job.trained + (2 * self.passes + 1) * self.columns * job.width
         token = products * pace.product / EFFICIENCY / self.processes + (not job.stores) * reading / self.processes
         step = batch * token + job.muon * 12 * job.trained * job.width * pace.product
         steps = train.steps if train.steps is not None else (train.epochs or DEFAULT_EPOCHS) * tokens / batch
-        batches = math.ceil(len(self.suite) / self.processes / measured.batch_size)
+        passes, seen = self.measuring()
+        with_head = pace.token * (1 + self.target.table / self.target.active)
         return {
             "train": round(60 * train.minutes if train.minutes else steps * step),
-            "evaluate": round(batches * measured.max_new_tokens * (pace.single + pace.step) * 1.5),
+            "evaluate": round(passes * pace.single + seen * with_head),
         }
+
+    def measuring(self) -> tuple[float, float]:
+        """The first process's passes of the target for the report, and the tokens in all of them."""
+        settings, asked = self.recipe.eval, self.asked
+        replies = sum(1 + len(prompt.later_turns) for prompt in self.suite)
+        length = mean_when_cut(USUAL_REPLY, settings.max_new_tokens)
+        batch, rounds, halfway = min(settings.batch_size, replies), length / USUAL_ACCEPTED, asked + length / 2
+        turns = WARM_TURNS + min(TIMED_TURNS, 3 + settings.max_new_tokens // 8)
+        chains = self.recipe.decoding.draft_tokens + LONGER_CHAINS
+        work = [  # rows, how many of them at once, the tokens that each begins with, and its rounds
+            (2 * replies / self.processes, batch, asked, rounds),  # with the drafter, and with n-gram lookup
+            (2 * tuning.PROMPTS, tuning.PROMPTS, tuning.PROMPT_TOKENS, tuning.REPLY_TOKENS / USUAL_ACCEPTED),
+            (len(tuning.CHAINS + tuning.TREES), 1, tuning.PROMPT_TOKENS + tuning.REPLY_TOKENS, tuning.TIMED_ROUNDS),
+            (min(replies, max(TUNED_PROMPTS, replies / 4)), batch, asked, rounds),  # in the fastest shape
+            (min(replies, REPLAYED_REPLIES), 1, asked + length, 0),
+            (TIMED_PROMPTS * (3 + chains), 1, halfway, turns),
+            (4 * batch, batch / 2, halfway, turns),  # plain and drafted, in batches of 2, 4, …
+        ]
+        passes = sum(math.ceil(rows / at_once) * (1 + count) for rows, at_once, _, count in work)
+        return passes, sum(rows * (start + count * self.verified) for rows, _, start, count in work)
