@@ -2,6 +2,8 @@
 
 import os
 import platform
+import resource
+import sys
 
 import torch
 
@@ -26,6 +28,13 @@ def memory(on: torch.device) -> int:
     if on.type == "cuda":
         return torch.cuda.get_device_properties(on).total_memory
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def peak_memory(on: torch.device) -> int:
+    """The most bytes that this process has held so far."""
+    if on.type == "cuda":
+        return torch.cuda.max_memory_allocated(on)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def describe(on: torch.device) -> str:

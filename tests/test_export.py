@@ -431,6 +431,8 @@ def test_a_stop_while_an_export_is_replaced_never_mixes_two_drafters(tmp_path, m
         files = out / "config.json", out / "model.safetensors"
         return [path.read_bytes() for path in files] if files[1].exists() else None
 
+    (tmp_path / ".out.partial").mkdir()  # as a kill leaves it, just after the first export has appeared
+    out.mkdir()
     whole, seen = [export(name, "vllm", out, target) and held() for name in names], []
 
     def watched(*paths):
@@ -449,7 +451,7 @@ def test_a_stop_while_an_export_is_replaced_never_mixes_two_drafters(tmp_path, m
         assert held() in (None, *whole)
         export(names[1], "vllm", out, target)
         assert held() == whole[1] and len(list(out.iterdir())) == 3
-    assert None in seen and held() == whole[0]
+    assert None in seen and held() == whole[0] and not list(tmp_path.rglob("*.partial"))
 
 
 def test_tensors_that_cannot_be_written_give_a_plain_error(tmp_path):

@@ -168,3 +168,5 @@ def test_wandb_gets_figures_but_no_text_and_a_resumed_run_is_the_same_run(recipe
         path.read_bytes() for path in RUN.glob("wandb/offline-run-*/**/*") if path.is_file() and path.suffix != ".log"
     )
     assert not any(word in sent for word in (b"Private words", b"hf_hush", b"train 37", b"eval 37"))
+    started = [r.run for session in sessions for r in session if r.HasField("run")]
+    assert {run.host for run in started} == {""} and values(started[0].config.update)["target"].startswith(".../")

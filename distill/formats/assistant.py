@@ -31,14 +31,14 @@ def write(folder: Path, config: Config, tensors: Tensors, depth: int) -> None:
 
 
 def read(folder: Path, config: Config) -> tuple[Config, Tensors]:
-    """What transformers' own loader makes of the export, under the names of our checkpoints."""
+    """What transformers' own loader makes of the export, with a config in our keys."""
     model, report = _kind(config).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if any(report.values()):
         raise DistillError(f"transformers does not load this export whole: {report}")
-    found, ours = model.config.to_dict(), {theirs: name for name, theirs in NAMES.items()}
+    found = model.config.to_dict()
     nested = {key: found[key] for key in ("target_layer_ids", "mask_token_id")}
     config = config | {key: found[key] for key in (*SHARED, "block_size")} | {"dflash_config": nested}
-    return config, {ours.get(name, name): x for name, x in model.state_dict().items()}
+    return config, model.state_dict()
 
 
 def _kind(config: Config) -> Any:

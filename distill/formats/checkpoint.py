@@ -21,7 +21,7 @@ from distill.formats.folder import install, scratch_for
 from distill.formats.layout import IN_TARGET, LAYOUTS, Config, Pairing, is_reduced, layout
 from distill.formats.published import ON_TAPS, family_of, flattened, named_target
 from distill.sampling import Sampler
-from distill.settings import DecodingSettings
+from distill.settings import DecodingSettings, SamplingSettings, TargetSettings
 from distill.target.loading import Target
 from distill.target.pretrained import find_file
 from distill.target.tensors import WEIGHTS
@@ -72,7 +72,7 @@ def _folders(notes: Config) -> Memo:
 def target_settings(drafter: str, remembered: Config | None, named: str | None, trust_remote_code: bool) -> Config:
     """Of the target that the user has named, or else of the one that the drafter remembers."""
     remembered = remembered or {}
-    if named is not None:  # another checkpoint, which is shown the same prompts
+    if named:  # another checkpoint, which is shown the same prompts
         prompting = {key: remembered[key] for key in ("system", "template_args") if key in remembered}
         return prompting | {"model": named, "trust_remote_code": trust_remote_code}
     if not remembered:
@@ -117,8 +117,11 @@ class Stored:
             self.target = notes["target"] | (_folders(notes).get() or {})
             self.target.pop("trust_remote_code", None)  # whoever wrote this file must not decide that code may run
             self.notes = notes | {"target": self.target}
+            TargetSettings.model_validate(self.target)
+            SamplingSettings.model_validate(notes["sampling"])
+            DecodingSettings.model_validate(notes["decoding"])
         elif family := family_of(config):
-            self.target = {"model": name} if (name := named_target(config)) else None
+            self.target = {"model": str(name)} if (name := named_target(config)) else None
         elif _is_language_model(config):
             family = "standalone"
         if family not in LAYOUTS:

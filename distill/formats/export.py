@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
-
-from pydantic import ValidationError
 
 from distill.console import say
 from distill.drafters.base import Drafter
@@ -19,13 +16,12 @@ from distill.formats.convert import convert, logit_error
 from distill.formats.engines import check_engine, check_pairing
 from distill.formats.folder import install, notes_in, scratch_for
 from distill.formats.layout import IN_TARGET, Pairing
-from distill.settings import DecodingSettings, ExportSettings, SamplingSettings, Settings, TargetSettings
+from distill.settings import DecodingSettings, ExportSettings, SamplingSettings, TargetSettings
 from distill.target.loading import Target, load_target
 from distill.target.pretrained import public_name
 
 __all__ = ["check_engine", "check_export", "export", "target_of"]
 
-S = TypeVar("S", bound=Settings)
 TOLERANCE = 0.1  # of the logits' error beside their spread. Rounding gives a few hundredths; a wrong tensor, about 1.
 
 
@@ -61,7 +57,7 @@ def export(
         raise DistillError(f"{out} holds what is to be exported. Name a new or empty folder.")
     drafter, own = stored.load(target), _own_gguf(engine, settings, target)
     decoding = _chain(stored, drafter, draft_tokens)
-    sampler = target.sampler(_stated(SamplingSettings, stored.notes.get("sampling", {})))
+    sampler = target.sampler(SamplingSettings(**stored.notes.get("sampling", {})))
     notes = publishable(notes_on(drafter, target, sampler, decoding))
     origin = public_name(target.name if name == IN_TARGET else name)
     if source := stored.notes.get("converted_from") if stored.notes else origin:
@@ -92,7 +88,7 @@ def export(
 
 def target_of(stored: Stored, name: str | None = None, trust_remote_code: bool = False) -> Target:
     """Without its layers: only its embedding and its head belong to a drafter's logits."""
-    settings = _stated(TargetSettings, target_settings(stored.name, stored.target, name, trust_remote_code))
+    settings = TargetSettings(**target_settings(stored.name, stored.target, name, trust_remote_code))
     try:
         target = load_target(settings, layers=False)
     except DistillError as error:
@@ -114,12 +110,4 @@ def _chain(stored: Stored, drafter: Drafter, depth: int | None) -> DecodingSetti
     if depth is not None and not 1 <= depth <= limit:
         raise DistillError(f"This drafter proposes 1 to {limit} tokens in a round, not {depth}.")
     asked = ({"draft_tokens": limit} if drafter.one_pass else {}) | stored.notes.get("decoding", {})
-    return _stated(DecodingSettings, asked | ({"draft_tokens": depth} if depth else {}))
-
-
-def _stated(kind: type[S], values: Any) -> S:
-    try:
-        return kind.model_validate(values)
-    except ValidationError as error:
-        key = (*error.errors()[0]["loc"], "distill")[0]
-        raise DistillError(f"The drafter's config.json misstates `{key}`.") from None
+    return DecodingSettings(**asked | ({"draft_tokens": depth} if depth else {}))

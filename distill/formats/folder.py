@@ -26,9 +26,11 @@ def notes_in(folder: Path) -> Config:
 
 @contextmanager
 def scratch_for(folder: Path) -> Iterator[Path]:
-    """On the folder's disk, and under one name, so that the next attempt clears a killed one's."""
-    scratch = folder / ".export.partial" if folder.exists() else folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(scratch, ignore_errors=True)
+    """On the folder's disk, and under fixed names, so that the next attempt clears a killed one's."""
+    inside, beside = folder / ".export.partial", folder.parent / f".{folder.name}.partial"
+    for left in (inside, beside):
+        shutil.rmtree(left, ignore_errors=True)
+    scratch = inside if folder.exists() else beside  # a new folder appears whole
     scratch.mkdir(parents=True)
     try:
         yield scratch

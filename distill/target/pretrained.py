@@ -54,9 +54,9 @@ def load_config(settings: TargetSettings) -> Any:
         )
 
 
-def load_tokenizer(of: TargetSettings | str, revision: str | None = None) -> Any:
+def load_tokenizer(of: TargetSettings | str) -> Any:
     """An adapter's own, if it has one: fine-tuning may have changed the chat template."""
-    settings = resolved(TargetSettings(model=of, revision=revision) if isinstance(of, str) else of)
+    settings = resolved(TargetSettings(model=of) if isinstance(of, str) else of)
     name, revision = settings.model, settings.revision
     if settings.adapter and find_file(settings.adapter, "tokenizer_config.json"):
         name, revision = settings.adapter, None

@@ -23,6 +23,7 @@ from distill.errors import DistillError
 from distill.evaluation.counters import summarise
 from distill.evaluation.replay import replay
 from distill.files import digest
+from distill.hardware import peak_memory
 from distill.objectives.chunk import Columns
 from distill.objectives.formulas import default_temperature, parse
 from distill.objectives.fused import Objective
@@ -34,7 +35,6 @@ from distill.training.launch import deferred_termination
 from distill.training.memory import kept_pages
 from distill.training.optimizer import Rule, schedule
 from distill.training.parallel import Replicated, Student, spread
-from distill.training.tracking import peak_memory
 from distill.training.vocabulary import shortlist
 
 DEFAULT_EPOCHS = 3

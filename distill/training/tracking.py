@@ -1,23 +1,21 @@
-"""Weights & Biases, through accelerate's tracker. It is sent numbers and settings: no text, address or key."""
+"""Weights & Biases, through accelerate's tracker. It is sent numbers and settings: no text, path, address or key."""
 
-import resource
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from distill import ranks
 from distill.errors import DistillError, needs
+from distill.target.pretrained import public_name
 
 SECTIONS = ("sampling", "drafter", "loss", "train", "decoding")  # the others may hold prompts and servers' addresses
-PRIVATE = {  # by default wandb also takes the console, the command line, the code and the git remote
+PRIVATE = {  # by default wandb also takes the console, the command line, the code, the git remote and the host
     "console": "off",
     "disable_code": True,
     "disable_git": True,
+    "host": "",
     "x_disable_meta": True,
     "x_save_requirements": False,
 }
@@ -61,7 +59,9 @@ class Tracker:
 
         PartialState(cpu=ranks.size() > 1)  # the tracker wants one; with `cpu` it leaves the other processes alone
         team, _, project = str(self.project).rpartition("/")
-        config = {key: recipe[key] for key in ("seed", *SECTIONS)} | {"target": recipe["target"]["model"]}
+        config = {key: recipe[key] for key in ("seed", *SECTIONS)}
+        config["target"], init = public_name(recipe["target"]["model"]), recipe["drafter"]["init"]
+        config["drafter"] = recipe["drafter"] | {"init": init and public_name(init)}
         run = {"entity": team or None, "id": run_id, "resume": "allow", "name": folder.name, "dir": folder}
         tracker = WandBTracker(project, config=config, settings=wandb.Settings(**PRIVATE), **run)
         try:
@@ -71,13 +71,6 @@ class Tracker:
         # Not wandb's own step, which cannot go back: a resumed run repeats the steps after its checkpoint.
         tracker.run.define_metric("*", step_metric="step")
         self.tracker = tracker
-
-
-def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held so far."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _numbers(values: dict[str, Any], prefix: str = "") -> dict[str, float]:
