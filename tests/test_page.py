@@ -118,7 +118,7 @@ def test_a_report_of_the_first_release_is_compared_and_a_replayed_one_has_a_page
     assert "no timings" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("key", ["chat_digest", "verification", "hardware"])
+@pytest.mark.parametrize("key", ["target_weights", "chat_digest", "verification", "hardware"])
 def test_a_comparison_names_the_conditions_that_differ(folder, key):
     report = read_report(folder)
     assert "Not like for like" in comparison("ab", [report, report | {key: "another"}]).note

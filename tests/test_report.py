@@ -254,12 +254,15 @@ def test_eval_overwrites_no_report_but_its_own(tmp_path, name):
     assert "not draft-distill's" in str(refused.exception) and (tmp_path / name).read_text() == '{"sales": 1}'
 
 
-def test_a_report_holds_none_of_the_users_text_unless_asked(recipe):
+def test_a_report_holds_none_of_the_users_text_unless_asked(recipe, tmp_path):
     Path("eval.jsonl").write_text('{"prompt": "sesame one"}\n{"prompt": "sesame two"}')
     keys = ["target.system=Say abracadabra.", "export.to=[]", "eval.batch_size=2"]
+    keys += [f"output={tmp_path}/runs/tiny", f"eval.prompts={tmp_path}/eval.jsonl"]
+    keys += [f"data.source={{{tmp_path}/train.jsonl: 1}}"]
     report = distill.run(recipe, keys)
     written = "".join(path.read_text(encoding="utf-8") for path in Path("runs/tiny").glob("report.*"))
     assert "sesame" not in written and "abracadabra" not in written and "batch_tokens: 64" in written
+    assert str(tmp_path.parent) not in written and report["suite"] == ".../eval.jsonl"  # the target lies there too
     bundled = {prompt.messages[0]["content"] for prompt in load_suite(EvalSettings())}
     assert len(report["samples"]) == 3 and all(s["prompt"] in bundled and s["pieces"] for s in report["samples"])
 

@@ -16,7 +16,7 @@ from distill.evaluation.verdict import verdict
 from distill.files import check_format, read_json, write_json, write_text
 
 FORMAT = 1
-REQUIRED = {"accepted_length", "accepted_length_ci", "prompts", "by_prompt", "suite_digest"}
+REQUIRED = {"accepted_length", "accepted_length_ci", "target", "prompts", "by_prompt", "suite_digest"}
 PRIVATE = {"target": "system", "data": "server"}  # keys of the recipe whose values a report leaves out
 CURVE_POINTS = 400
 
@@ -83,7 +83,18 @@ def _public(recipe: str) -> str:
                 values[section][key] = "(left out)"
     except (yaml.YAMLError, AttributeError):  # missing, or edited into something else
         return ""
-    return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+    return yaml.safe_dump(unplaced(values), sort_keys=False, allow_unicode=True, width=120)
+
+
+def unplaced(value: Any) -> Any:
+    """With absolute paths cut to their last name: the rest tells of the user's account and projects."""
+    from distill.target.pretrained import public_name  # torch is slow to import
+
+    if isinstance(value, dict):
+        return {unplaced(key): unplaced(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(unplaced, value))
+    return public_name(value) if isinstance(value, str) and Path(value).is_absolute() else value
 
 
 def render(report: Figures) -> str:

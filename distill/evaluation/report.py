@@ -12,7 +12,7 @@ from distill.drafters.ngram import Ngram
 from distill.evaluation.cost import Bench, Contender, chain_of
 from distill.evaluation.counters import Counters, summarise
 from distill.evaluation.live import converse, converse_on_all_ranks, figures, first_turns, measure
-from distill.evaluation.page import FORMAT
+from distill.evaluation.page import FORMAT, unplaced
 from distill.evaluation.samples import bundled_samples, may_quote, samples
 from distill.evaluation.suites import load_suite, some
 from distill.evaluation.tables import Figures
@@ -74,14 +74,15 @@ def conditions(
     """Under which the figures hold."""
     return {
         "format": FORMAT,
-        "drafter": name,
-        "target": target.name,
+        "drafter": unplaced(name),
+        "target": unplaced(target.name),
+        "target_weights": target.fingerprint,
         "dtype": str(target.dtype).removeprefix("torch."),
         "precision": target.precision,
         "sampling": asdict(decoder.sampler),
         **decoder.settings.model_dump(),
         "shape": decoder.settings.describe(),
-        "suite": settings.prompts,
+        "suite": unplaced(settings.prompts),
         "suite_digest": f"{digest([(p.messages, p.later_turns, *p.tools) for p in prompts]):x}",
         "chat_digest": f"{digest(target.chat.system, target.chat.arguments):x}",
         "max_new_tokens": settings.max_new_tokens,

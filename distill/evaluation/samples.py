@@ -7,7 +7,7 @@ from typing import Any
 from distill.corpus.reader import Prompt
 from distill.decoding.loop import Decoder, Reply
 from distill.evaluation.live import Talk
-from distill.evaluation.suites import load_suite, public_name, spread
+from distill.evaluation.suites import known_suite, load_suite, spread
 from distill.sampling import Chance
 from distill.settings import EvalSettings
 from distill.target.loading import Target
@@ -18,7 +18,7 @@ BUNDLED = 3  # one of each category
 
 def may_quote(target: Target, settings: EvalSettings) -> bool:
     """Reports get shared. A reply can repeat its prompt and the system prompt, so both must be public."""
-    return settings.quote or bool(public_name(settings.prompts) and not target.chat.system)
+    return settings.quote or bool(known_suite(settings.prompts) and not target.chat.system)
 
 
 def bundled_samples(decoder: Decoder, target: Target, limit: int, seed: int) -> list[dict[str, Any]]:

@@ -42,14 +42,14 @@ SUITES = {
 
 
 def load_suite(settings: EvalSettings) -> list[Prompt]:
-    if name := public_name(settings.prompts):
+    if name := known_suite(settings.prompts):
         prompts = read_prompts(bundled("data") / "suite.jsonl") if name == "suite" else _download(name)
     else:
         prompts = read_prompts(settings.prompts, settings.columns)
     return some(prompts, settings.limit or len(prompts))
 
 
-def public_name(prompts: str) -> str | None:
+def known_suite(prompts: str) -> str | None:
     """The bundled or public suite that is meant, or None for the user's own prompts."""
     if prompts == "suite":
         return prompts

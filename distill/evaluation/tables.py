@@ -9,6 +9,7 @@ from distill.evaluation.counters import gain
 Figures = dict[str, Any]
 COMPARABLE = {  # conditions that change the figures, whatever the drafter
     "target": "target",
+    "target_weights": "the target's weights",
     "suite_digest": "prompts",
     "chat_digest": "system prompt or template arguments",
     "sampling": "sampler",
@@ -127,12 +128,17 @@ def comparison(names: Sequence[str], reports: Sequence[Figures]) -> Sheet:
     for name, report in zip(names, reports, strict=True):
         paired = report is not first and report["suite_digest"] == first["suite_digest"]
         rows.append([name, _length(report), _gain(report, first) if paired else "-", _speedup(report)])
-    # Release 0.1 drafted only chains, for targets that were not quantised.
-    stated = [{"precision": report.get("dtype"), "tree_nodes": 0, "confidence": 0} | report for report in reports]
+    stated = list(map(_conditions, reports))
     values = {words: [report[key] for report in stated if key in report] for key, words in COMPARABLE.items()}
     unlike = [words for words, found in values.items() if any(value != found[0] for value in found)]
     note = f"Not like for like: the reports differ in {', '.join(unlike)}." if unlike else ""
     return Sheet(["Report", "Accepted length [95%]", "Gain over the first", "Speed-up"], rows, note)
+
+
+def _conditions(report: Figures) -> Figures:
+    """Release 0.1 drafted only chains, quantised no target, and gave the whole path of one in a folder."""
+    implied = {"precision": report.get("dtype"), "tree_nodes": 0, "confidence": 0}
+    return implied | report | {"target": report["target"].rpartition("/")[2]}
 
 
 def _length(figures: Figures | None) -> str:
