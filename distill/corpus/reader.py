@@ -77,9 +77,9 @@ class Layout:
 
     def shape(self, present: set[str], values: Values) -> str | None:
         """`present` are the row's columns, the empty ones too. A mapped column decides over the usual ones."""
-        own, held = ([key for key in names if present.intersection(names[key])] for names in (self.own, self.names))
-        shapes = [key for key in SHAPES if key in own] or [key for key in SHAPES if key in held]
-        if not shapes and not {"input", "completion"} <= set(held):
+        shapes = [key for key in SHAPES if present.intersection(self.own.get(key, ()))]
+        shapes = shapes or [key for key in SHAPES if present.intersection(self.names[key])]
+        if not shapes and not all(present.intersection(self.names[key]) for key in ("input", "completion")):
             return None
         *ahead, last = [key for key in shapes if key in values] or ["prompt"]
         for key in ahead:  # `conversation` and `turns` are also names for an id and a count

@@ -130,10 +130,10 @@ def parse_json(text: str) -> Any:
 
 
 def _check_depth(value: Any, levels: int = DEPTH_LIMIT) -> None:
-    if isinstance(value, (dict, list)):
-        if not levels:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
+    if not levels:
+        raise RecursionError
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        if isinstance(item, (dict, list)):
             _check_depth(item, levels - 1)
 
 
