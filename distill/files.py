@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import sys
 from collections.abc import Iterator
@@ -23,19 +24,25 @@ def bundled(folder: str) -> Path:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Yields a scratch name for a file or folder, which takes the place of `path` once it is written."""
+    """Yields a scratch name for a file or a new folder, which takes the place of `path` once it is written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.partial")
     _remove(scratch)
     try:
         yield scratch
-        if scratch.is_dir():
-            _remove(path)
+        sync(scratch)
         scratch.replace(path)
     except SafetensorError as error:  # a full disk, say
         raise OSError(f"Cannot write {path}: {error}") from None
     finally:
         _remove(scratch)
+
+
+def sync(path: Path) -> None:
+    """Before a file or folder is renamed, or a power cut could leave its name on files without content."""
+    for each in filter(Path.is_file, (path, *path.rglob("*"))):
+        with each.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _remove(path: Path) -> None:

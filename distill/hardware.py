@@ -4,8 +4,14 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
+
+ROOT = Path("/")
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}  # by controller: control groups v2 and v1
 
 
 def device() -> torch.device:
@@ -27,7 +33,18 @@ def memory(on: torch.device) -> int:
     """Total bytes, not free ones: sizes derived from it must be the same when a run resumes."""
     if on.type == "cuda":
         return torch.cuda.get_device_properties(on).total_memory
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_limits()])
+
+
+def _limits() -> Iterator[int]:
+    """Of a container or a batch job: those of this process's control group, and of the groups above it."""
+    listing = ROOT / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controller, group = line.split(":", 2)
+        if file := LIMIT_FILES.get(controller):
+            for level in (own := Path(group.lstrip("/")), *own.parents):
+                with suppress(OSError, ValueError):  # no such level in a container's view, or "max"
+                    yield int((ROOT / "sys/fs/cgroup" / controller / level / file).read_text())
 
 
 def peak_memory(on: torch.device) -> int:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 
 from distill.console import say
 from distill.errors import DistillError
-from distill.files import digest, read_json, write_json, write_text
+from distill.files import digest, read_json, sync, write_json, write_text
 from distill.formats.layout import Config
 from distill.target.tensors import WEIGHTS
 
@@ -48,6 +48,7 @@ def install(staged: Path, folder: Path, notes: Config, card: str, spared: Path |
     write_json(staged / CONFIG, read_json(staged / CONFIG) | {"distill": notes})
     for path in staged.glob("*.safetensors"):  # they are written for the owner alone, and servers run as other users
         shutil.copymode(staged / CONFIG, path)
+    sync(staged)
     if not folder.exists():
         staged.rename(folder)
         return

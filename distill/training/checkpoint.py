@@ -1,7 +1,6 @@
 """A run's checkpoint and its `metrics.jsonl`."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -62,8 +61,6 @@ class Checkpoints:
                 raise DistillError(f"The weights are not finite at step {state.step}. {INTACT}")
             with self._writing(), atomic(self.path) as scratch, scratch.open("wb") as file:
                 torch.save(content, file)
-                file.flush()
-                os.fsync(file.fileno())  # or a power cut could leave the name on a file without content
 
         ranks.first(write)
 
