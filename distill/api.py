@@ -16,7 +16,7 @@ from distill.drafters.session import Proposer
 from distill.errors import DistillError, nearest
 from distill.evaluation.report import build_report
 from distill.files import digest
-from distill.formats.checkpoint import Stored
+from distill.formats.checkpoint import Stored, target_settings
 from distill.recipe import validate
 from distill.sampling import Chance
 from distill.settings import DecodingSettings, EvalSettings, RequestSettings, SamplingSettings, Settings, TargetSettings
@@ -112,16 +112,8 @@ def load(drafter: str | Path, target: str | Path | None = None, dtype: str = "au
     chain = {"tree_nodes": 0} if "drafts" in asked else {}
     decoding = validate(DecodingSettings, notes.get("decoding", {}) | chain | asked)
 
-    known = (stored.target if stored else None) or {}
-    if target is not None:  # another checkpoint, which is shown the same prompts
-        known = {key: known[key] for key in ("system", "template_args") if key in known} | {"model": str(target)}
-    elif not known:
-        raise DistillError(f"Name the target (--target): the drafter '{name}' does not remember one.")
-    elif where.get("trust_remote_code"):
-        raise DistillError(
-            f"To run a target's own code, name it with --target. This drafter names {known.get('model')}."
-        )
-    model = load_target(validate(TargetSettings, known | where | {"dtype": dtype}))
+    named = {} if target is None else {"model": str(target)}
+    model = load_target(validate(TargetSettings, target_settings(name, stored, where | named | {"dtype": dtype})))
     as_trained = notes and target is None and not (model.settings.quantize or "adapter" in where)
     if as_trained and notes.get("target_traits", {}).get("weights") != model.fingerprint:
         say(f"The weights of {model.name} have changed since this drafter was trained.")

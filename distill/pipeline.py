@@ -66,7 +66,7 @@ class Run:
         self.suite = some(whole, recipe.eval.limit or len(whole))
         prompts = PromptSource(recipe.data, whole, self.suite)
         self.course = course = Course(recipe.drafter, recipe.train, recipe.loss, recipe.decoding, recipe.seed)
-        for engine in recipe.export.to:
+        for engine in recipe.export.to or ():
             check_engine(engine, course.family.family, course.reduced)
 
         self.target = target = load_target(recipe.target, layers=False)
@@ -77,7 +77,7 @@ class Run:
         first_turns(target, self.suite)
         course.meet(target, self.sampler)
         self.start, self.taps = course.start, course.taps
-        check_export(recipe.export, course.family.family, self.taps, target, self.start)
+        self.engines = check_export(recipe.export, course.family.family, self.taps, target, self.start, course.reduced)
         self.job = Job(recipe, course, Outline.of(target.settings), target.chat, prompts)
         self.generation = Generation(self.output.corpus, target, prompts, self.sampler, recipe.data, recipe.seed)
         self.output.require(self.generation.corpus.identity)
@@ -151,7 +151,7 @@ class Run:
         return build_report(name, decoder, target, recipe.eval, recipe.seed)
 
     def export(self) -> None:
-        for engine in self.recipe.export.to:
+        for engine in self.engines:
             folder = self.output.folder / "export" / engine
             serving = ranks.first(
                 partial(export, str(self.drafter_folder), engine, folder, self.target, self.recipe.export)

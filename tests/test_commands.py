@@ -131,7 +131,7 @@ def test_a_warm_start_keeps_the_vocabulary_and_the_weights(cli, recipe, family):
         ("train.on_policy=0.5", "write alone"),
         ("drafter.taps=[1,2,4]", "from 1 to 3"),
         ("drafter.family=standalone drafter.layers=4", "below the target's 4"),
-        ("drafter.family=dflash drafter.vocabulary=50", "on a reduced vocabulary"),
+        ("drafter.family=dflash drafter.vocabulary=50 export.to=sglang", "on a reduced vocabulary"),
         ("drafter.family=dspark train.depth=2", "at least `decoding.draft_tokens`"),
         ("loss.name=bv sampling.temperature=0", "above 0"),
     ],

@@ -13,8 +13,10 @@ import pytest
 import tiny
 from safetensors.torch import load_file
 from test_endpoint import measured, stand_in  # noqa: F401
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from distill.formats.checkpoint import save_drafter
+from distill.formats.engines import untapped
 from distill.formats.export import export
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings, TargetSettings
@@ -85,6 +87,21 @@ def test_the_engine_knows_every_name_in_an_export_and_its_command(tmp_path, engi
     else:
         names.add(words[words.index("--speculative-algorithm") + 1])
     assert not absent(names, source(engine, *OPTIONS[engine]))
+
+
+@pytest.mark.parametrize(("engine", "family"), MODELS)
+def test_the_engines_own_model_of_a_target_that_we_refuse_has_no_taps(engine, family):
+    text = source(engine, "**/models/**/*.py")
+    classes = dict(re.findall(r"^class (\w+)(.*?)(?=^\w)", text, re.DOTALL | re.MULTILINE))
+    setters = f"{family}|dflash" if family == "dspark" else family
+    sign = "SupportsEagle3" if engine == "vllm" else f"def set_({setters})_layers_to_capture"
+
+    def taps(name):
+        bases = re.findall(r"\w+", classes.get(name, "").partition(":")[0])
+        return bool(re.search(sign, classes.get(name, ""))) or any(taps(base) for base in bases if base != name)
+
+    assert taps("LlamaForCausalLM")
+    assert not [kind for kind in untapped(engine, family) if taps(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[kind])]
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,8 @@ from distill.formats import gguf
 from distill.formats.checkpoint import Stored, save_drafter
 from distill.formats.export import check_export
 from distill.formats.layout import layout
+from distill.pipeline import opened
+from distill.recipe import load_recipe
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings, ExportSettings, TargetSettings
 from distill.target.head import Head
@@ -82,9 +84,9 @@ def test_an_engine_reading_the_export_drafts_as_we_do(tmp_path, family, options,
 @pytest.mark.parametrize(("family", "options"), VARIANTS)
 def test_a_saved_drafter_opens_with_the_same_logits(tmp_path, family, options):
     drafter = tiny.drafter(family, tiny.target(), **options)
-    opened = Stored(saved(drafter, tmp_path)).load(tiny.target())
-    assert type(opened) is type(drafter)
-    torch.testing.assert_close(our_draft(opened, tiny.target()), our_draft(drafter, tiny.target()))
+    again = Stored(saved(drafter, tmp_path)).load(tiny.target())
+    assert type(again) is type(drafter)
+    torch.testing.assert_close(our_draft(again, tiny.target()), our_draft(drafter, tiny.target()))
 
 
 def test_the_vocabulary_map_holds_offsets_and_the_config_follows_the_target(tmp_path):
@@ -201,10 +203,13 @@ def test_what_cannot_work_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("engine", "family", "architecture", "message"),
     [
-        ("sglang", "dflash", "gemma3_text", "embeddings scaled.*or export to vllm"),
+        ("sglang", "dflash", "gemma3_text", "embeddings scaled"),
         ("transformers", "dflash", "gemma3_text", "embeddings scaled"),
         ("transformers", "dflash", "phi", "output bias"),
-        ("llama.cpp", "eagle3", "gemma2", "cannot tap.*drafter.family=standalone.*vllm or sglang"),
+        ("llama.cpp", "eagle3", "gemma2", "cannot tap.*drafter.family=standalone`.$"),
+        ("vllm", "eagle3", "gemma2", "cannot tap.*drafter.family=standalone`.$"),
+        ("vllm", "eagle3", "gemma3", "cannot tap.*or export to sglang.$"),
+        ("sglang", "dspark", "granite", "cannot tap.*or export to vllm.$"),
         ("llama.cpp", "standalone", "gpt2", "architecture is gpt2.*convert_hf_to_gguf"),
         ("llama.cpp", "standalone", "mistral", "sliding windows"),
     ],
@@ -216,10 +221,36 @@ def test_what_an_engine_would_misread_is_refused_before_training_and_after(
     drafter = Standalone(tiny.model(architecture), target) if family == "standalone" else tiny.drafter(family, target)
     for start in (None, drafter):
         with pytest.raises(DistillError, match=message):
-            check_export(ExportSettings(to=["vllm", engine]), family, drafter.taps, target, start)
+            check_export(ExportSettings(to=engine), family, drafter.taps, target, start)
     with pytest.raises(DistillError, match=message):
         export(saved(drafter, tmp_path, target), engine, tmp_path / "out", target)
     assert [path.name for path in tmp_path.iterdir()] == ["drafter"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "asked", "engines"),
+    [
+        ("gemma2", [], []),
+        ("gemma3_text", [], ["sglang"]),
+        ("llama", ["drafter.family=dflash", "drafter.vocabulary=50"], ["vllm"]),
+    ],
+)
+def test_by_default_a_run_exports_for_the_engines_that_can_run_its_drafter(
+    recipe, capsys, architecture, asked, engines
+):
+    tiny.model(architecture).save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    with opened(load_recipe(recipe, ["target.model=model", "output=run", "train.steps=0", *asked])) as stages:
+        assert capsys.readouterr().err.count("No export for") == 2 - len(engines)
+        stages.train()
+        stages.export()
+    assert [path.name for path in recipe.parent.glob("run/export/*")] == engines
+
+
+def test_an_architecture_that_we_do_not_know_is_not_refused():
+    target = Target(tiny.model(), tiny.tokenizer(), "tiny")
+    target.config.model_type, engines = "of_next_year", ["vllm", "sglang", "llama.cpp"]
+    assert check_export(ExportSettings(to=engines), "eagle3", [1, 2, 3], target) == engines
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

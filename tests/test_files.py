@@ -49,7 +49,9 @@ def test_a_file_is_on_the_disk_before_it_has_its_name(tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "fsync", note)
     write_json(tmp_path / "run.json", {"a": 1})
-    save_drafter(tiny.drafter("eagle3", tiny.target()), tiny.target(), Sampler(), DecodingSettings(), tmp_path / "drafter")
+    save_drafter(
+        tiny.drafter("eagle3", tiny.target()), tiny.target(), Sampler(), DecodingSettings(), tmp_path / "drafter"
+    )
     assert len(written()) == 4 and all(synced.get(path.stat().st_ino) == path.stat().st_size for path in written())
 
 

@@ -1,5 +1,6 @@
 """Targets as users have them: quantised, adapted, spread out, with code of their own."""
 
+import copy
 import gc
 import json
 import platform
@@ -11,8 +12,10 @@ import pytest
 import tiny
 import torch
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from typer.testing import CliRunner
 
 import distill
+from distill.cli import app
 from distill.decoding.loop import Decoder
 from distill.drafters.ngram import Ngram
 from distill.drafters.standalone import Standalone
@@ -171,6 +174,26 @@ def test_an_adapter_by_its_key_or_as_the_model(adapted, target_folder):
         assert target.fingerprint != tiny.target().fingerprint
     assert_is(load(folder, quantize="int8"), model, 0.1)
     assert distance(target) > 0.3
+
+
+def test_a_drafter_keeps_its_adapter_on_a_moved_base_and_on_no_other_model(adapted, target_folder, tmp_path):
+    model, name = adapted[0], str(tmp_path / "drafter")
+    base, lora = (shutil.copytree(old, tmp_path / new) for old, new in ((target_folder, "base"), (adapted[1], "lora")))
+    target = load(base, adapter=str(lora))
+    save_drafter(tiny.drafter("eagle3", target), target, Sampler(), DecodingSettings(), Path(name))
+    moved, merged = base.rename(tmp_path / "moved"), saved(copy.deepcopy(model).merge_and_unload(), tmp_path / "merged")
+
+    def export(*words):
+        return CliRunner().invoke(app, ["export", name, "--to", "vllm", "--out", *map(str, (tmp_path / "out", *words))])
+
+    for named in (moved, merged):  # the second must not get the adapter twice
+        assert_is(distill.load(name, named, "float32").target, model)
+    assert_is(distill.load(name, moved, "float32", adapter="").target, tiny.model())
+    assert "vllm serve MERGED_MODEL" in export("--target", moved).stdout
+    assert f"vllm serve {merged}" in export("--target", merged).stdout
+    lora = lora.rename(tmp_path / "moved lora")
+    assert "--adapter" in str(export("--target", moved).exception)
+    assert f"with the adapter {lora} merged" in export("--target", moved, "--adapter", lora).stdout
 
 
 def test_an_adapter_of_another_model_is_refused(adapted, tmp_path):

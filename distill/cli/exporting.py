@@ -13,6 +13,7 @@ def export(
     to: Annotated[Engine, Option(help="The engine.", case_sensitive=False)],
     out: Annotated[Path, Option(help="A new or empty folder, or an earlier export.")],
     target: Annotated[str | None, Option(help="A folder or hub name. Default: the one the drafter remembers.")] = None,
+    adapter: Annotated[str | None, Option(help="Its LoRA adapter. Default: the one the drafter remembers.")] = None,
     draft_tokens: Annotated[int | None, Option(help="Tokens drafted in a round. Default: the drafter's.")] = None,
     gguf: Annotated[Precision, Option(help="Precision of the files for llama.cpp.", case_sensitive=False)] = "f16",
     target_gguf: Annotated[str | None, Option(help="A GGUF of the target. Default: one is written.")] = None,
@@ -24,7 +25,7 @@ def export(
 
     stored, settings = Stored(drafter), ExportSettings(gguf=gguf, target_gguf=target_gguf)
     exporting.check_engine(to, stored.family, stored.reduced)
-    model = exporting.target_of(stored, target, trust_remote_code)
+    model = exporting.target_of(stored, target, trust_remote_code, adapter)
     print(exporting.export(drafter, to, out.expanduser(), model, settings, draft_tokens))
 
 

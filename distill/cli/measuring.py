@@ -26,6 +26,7 @@ Seed = Annotated[int, Option(help="Of the sampler.")]
 LOADING: dict[str, dict[str, tuple[Any, str]]] = {  # keywords of `distill.load`, under their headings in the help
     "Target": {
         "target": (str, "A folder or hub name. Default: the one the drafter remembers."),
+        "adapter": (str, "Its LoRA adapter. Default: the one the drafter remembers."),
         "dtype": (str, "float32, bfloat16 or auto (the default): bfloat16 where the hardware has it."),
         "quantize": (str, "Round its weights as it loads: int8, fp8, int4 or nf4."),
         "trust_remote_code": (bool, "Run the Python code that comes with the target."),

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from distill.console import say
 from distill.drafters.base import Drafter
 from distill.errors import DistillError
 from distill.files import Memo, check_format, read_json, write_json
@@ -23,8 +24,8 @@ from distill.formats.published import ON_TAPS, family_of, flattened, named_targe
 from distill.sampling import Sampler
 from distill.settings import DecodingSettings, SamplingSettings, TargetSettings
 from distill.target.loading import Target
-from distill.target.pretrained import find_file
-from distill.target.tensors import WEIGHTS
+from distill.target.pretrained import find_file, resolved
+from distill.target.tensors import WEIGHTS, stored_mark
 
 FORMAT = 1
 
@@ -69,18 +70,34 @@ def _folders(notes: Config) -> Memo:
     return Memo("folders", notes["target"], notes["target_traits"])
 
 
-def target_settings(drafter: str, remembered: Config | None, named: str | None, trust_remote_code: bool) -> Config:
-    """Of the target that the user has named, or else of the one that the drafter remembers."""
-    remembered = remembered or {}
-    if named:  # another checkpoint, which is shown the same prompts
-        prompting = {key: remembered[key] for key in ("system", "template_args") if key in remembered}
-        return prompting | {"model": named, "trust_remote_code": trust_remote_code}
-    if not remembered:
-        raise DistillError(f"Name the target (--target): the drafter '{drafter}' does not remember one.")
-    if trust_remote_code:
-        model = remembered.get("model")
-        raise DistillError(f"To run a target's own code, name it with --target. This drafter names {model}.")
-    return remembered
+def target_settings(drafter: str, stored: "Stored | None", given: Config) -> Config:
+    """What the user has `given` about the target, over what the drafter remembers."""
+    known = (stored.target if stored else None) or {}
+    if not given.get("model"):
+        if not known:
+            raise DistillError(f"Name the target (--target): the drafter '{drafter}' does not remember one.")
+        if given.get("trust_remote_code"):
+            raise DistillError(
+                f"To run a target's own code, name it with --target. This drafter names {known['model']}."
+            )
+        return _over(known, given)
+    kept = ["system", "template_args"]  # another checkpoint is shown the same prompts
+    named = resolved(TargetSettings.model_construct(**given))
+    if stored and "adapter" in known and "adapter" not in given and not named.adapter:
+        if stored_mark(named.model, named.revision) == stored.notes["target_traits"].get("base"):
+            kept.append("adapter")
+        else:  # it may have been merged in
+            say(f"{named.model} is not the base of the adapter {known['adapter']}, so it is taken without it.")
+    if "quantize" in known and "quantize" not in given:
+        say(f"The drafter was trained for its target in {known['quantize']}; {named.model} is taken as it is stored.")
+    return _over({key: known[key] for key in kept if key in known}, given)
+
+
+def _over(known: Config, given: Config) -> Config:
+    for key, option in (("model", "--target"), ("adapter", "--adapter")):
+        if key not in given and (name := known.get(key, "")).startswith(("/", ".")) and not Path(name).is_dir():
+            raise DistillError(f"There is no model folder '{name}'. If it has moved, name it with {option}.")
+    return known | given
 
 
 class Stored:

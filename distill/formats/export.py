@@ -13,10 +13,11 @@ from distill.formats.card import model_card
 from distill.formats.checkpoint import Stored, notes_on, publishable, target_settings, write_drafter
 from distill.formats.commands import Serving
 from distill.formats.convert import convert, logit_error
-from distill.formats.engines import check_engine, check_pairing
+from distill.formats.engines import check_engine, refusal
 from distill.formats.folder import install, notes_in, scratch_for
 from distill.formats.layout import IN_TARGET, Pairing
 from distill.settings import DecodingSettings, ExportSettings, SamplingSettings, TargetSettings
+from distill.settings.export import Engine
 from distill.target.loading import Target, load_target
 from distill.target.pretrained import public_name
 
@@ -26,16 +27,28 @@ TOLERANCE = 0.1  # of the logits' error beside their spread. Rounding gives a fe
 
 
 def check_export(
-    settings: ExportSettings, family: str, taps: Sequence[int], target: Target, start: Drafter | None = None
-) -> None:
-    """Refuses, before training, a drafter that one of the engines would misread. A warm `start` keeps its shape."""
-    pairing = Pairing(family, taps, {}, target)
-    if start and settings.to:
+    settings: ExportSettings,
+    family: str,
+    taps: Sequence[int],
+    target: Target,
+    start: Drafter | None = None,
+    reduced: bool = False,
+) -> list[Engine]:
+    """The engines to export for, before training. One that would misread the drafter is refused if it was named."""
+    config = {"draft_vocab_size": 0} if reduced else {}  # of a new drafter, only this is known
+    pairing, able = Pairing(family, taps, config, target), []
+    if start and settings.engines:  # a warm start keeps its shape
         with TemporaryDirectory() as scratch:
             pairing = write_drafter(start, target, {}, Path(scratch, "ours"))
-    for engine in settings.to:
-        check_pairing(engine, pairing)
-        _own_gguf(engine, settings, target)
+    for engine in settings.engines:
+        if not (reason := refusal(engine, pairing)):
+            _own_gguf(engine, settings, target)
+            able.append(engine)
+        elif settings.to:
+            raise DistillError(reason)
+        else:
+            say(f"No export for {engine}: {reason}")
+    return able
 
 
 def export(
@@ -66,7 +79,8 @@ def export(
     with scratch_for(out) as scratch:
         ours, staged = scratch / "ours", scratch / "staged"
         pairing = write_drafter(drafter, target, notes, ours)
-        check_pairing(engine, pairing)
+        if reason := refusal(engine, pairing):
+            raise DistillError(reason)
         copy = convert(engine, drafter, pairing, ours, staged, decoding.draft_tokens, settings.gguf)
         error = logit_error(drafter, copy, target, decoding.draft_tokens)
         if not error <= TOLERANCE:
@@ -86,13 +100,13 @@ def export(
     return serving.lines()
 
 
-def target_of(stored: Stored, name: str | None = None, trust_remote_code: bool = False) -> Target:
+def target_of(
+    stored: Stored, name: str | None = None, trust_remote_code: bool = False, adapter: str | None = None
+) -> Target:
     """Without its layers: only its embedding and its head belong to a drafter's logits."""
-    settings = TargetSettings(**target_settings(stored.name, stored.target, name, trust_remote_code))
-    try:
-        target = load_target(settings, layers=False)
-    except DistillError as error:
-        raise DistillError(str(error) + " If the target has moved, name it with --target." * (not name)) from None
+    options = {"model": name or None, "adapter": adapter, "trust_remote_code": trust_remote_code}
+    given = {key: value for key, value in options.items() if value is not None}
+    target = load_target(TargetSettings(**target_settings(stored.name, stored, given)), layers=False)
     target.unload()
     return target
 

@@ -147,7 +147,7 @@ class Job:
         kept = recipe.drafter.vocabulary
         rows = kept if isinstance(kept, int) else self.target.config.vocab_size // 8
         head = self.course.family.reducible * rows * width
-        products = (self.trained + self.frozen + head) * (4 + 2 * len(recipe.export.to)) + self._exported_target()
+        products = (self.trained + self.frozen + head) * (4 + 2 * len(recipe.export.engines)) + self._exported_target()
         return {
             "corpus": 5 * positions + self.stores * stored_bytes(positions, int(tokens), width, self.taps),
             "checkpoint": checkpoint,
@@ -159,8 +159,8 @@ class Job:
         export, target = self.recipe.export, self.target
         if layout(self.course.family.family).write_back:
             each = 2 if target.settings.quantize else QUANTISED.get(target.quantised or "", 2)
-            return int(len(export.to) * target.size * each)
-        written = "llama.cpp" in export.to and not (export.target_gguf or target.settings.adapter)
+            return int(len(export.engines) * target.size * each)
+        written = "llama.cpp" in export.engines and not (export.target_gguf or target.settings.adapter)
         if written and not gguf.obstacle(target.config.to_dict(), self.chat.tokenizer):
             return target.size * (2 if export.gguf == "f16" else 1)
         return 0

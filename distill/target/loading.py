@@ -18,6 +18,7 @@ from distill.target.linear import compile_pointwise, fuse_norms, pack_linears
 from distill.target.model import LanguageModel
 from distill.target.pretrained import load_model, load_tokenizer, resolved, skeleton
 from distill.target.quantization import precision
+from distill.target.tensors import stored_mark
 
 BEHAVIOUR = (
     r"rope_parameters|^sliding_window$|^layer_types$|softcap|logits?_scal|multiplier|norm_eps|per_tok|^hidden_act"
@@ -25,6 +26,8 @@ BEHAVIOUR = (
 
 
 class Target(LanguageModel):
+    base: str | None = None  # the mark of the checkpoint under an adapter, by which it is known when it has moved
+
     def __init__(self, model: Any, tokenizer: Any, settings: TargetSettings | str) -> None:
         """`model` is a transformers model, or only its `Ends`: then the layers are loaded when a pass needs them."""
         self.settings = settings = TargetSettings(model=settings) if isinstance(settings, str) else settings
@@ -92,8 +95,8 @@ class Target(LanguageModel):
 
     def traits(self) -> dict[str, Any]:
         """What an export needs to know about the target without loading it."""
-        scales = self.ends.scales_embedding
-        return {"weights": self.fingerprint, "model_type": self.config.model_type, "scales_embedding": scales}
+        scales, base = self.ends.scales_embedding, {"base": self.base} if self.base else {}
+        return {"weights": self.fingerprint, "model_type": self.config.model_type, "scales_embedding": scales} | base
 
     def text(self, tokens: list[int]) -> str:
         """A reply's words, without the token that ended it."""
@@ -117,4 +120,6 @@ def load_target(settings: TargetSettings, layers: bool = True) -> Target:
     ends = None if layers else Ends.recall(settings, dtype)
     target = Target(ends or load_model(settings, dtype, device), load_tokenizer(settings), settings)
     target.ends.note(settings)
+    if settings.adapter:
+        target.base = stored_mark(settings.model, settings.revision)
     return target

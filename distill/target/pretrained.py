@@ -34,7 +34,7 @@ def resolved(settings: TargetSettings) -> TargetSettings:
             if not name:
                 raise DistillError(f"{path} names no base model. Give `target.model` and `target.adapter`.")
     return settings.model_copy(
-        update={"model": _absolute(name), "revision": revision, "adapter": adapter and _absolute(adapter)}
+        update={"model": _absolute(name), "revision": revision, "adapter": _absolute(adapter) if adapter else None}
     )
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from distill.errors import DistillError
-from distill.files import read_json
+from distill.files import digest, read_json
 from distill.target.pretrained import find_file
 
 WEIGHTS = "model.safetensors"
@@ -50,6 +50,12 @@ def read_tensors(name: str, pattern: str = "", revision: str | None = None) -> d
             raise DistillError(f"{path} should hold tensors by their names, and nothing else.")
         tensors |= {str(key): x for key, x in held.items() if re.search(pattern, str(key))}
     return tensors
+
+
+def stored_mark(name: str, revision: str | None = None) -> str:
+    """The same for all copies of a checkpoint, however sharded. It reads only the start of each tensor."""
+    starts = (x.flatten()[:1024].bfloat16().tolist() for x in read_tensors(name, revision=revision).values())
+    return f"{digest(sorted(set(map(digest, starts)))):x}"
 
 
 def refuse(name: str, problem: str, keys: Iterable[str]) -> None:
