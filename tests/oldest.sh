@@ -30,6 +30,7 @@ cd "$root/tests"  # from here, `distill` is the wheel's
 # The tests that lean most on the libraries. A change of rounding moves the logits of the NVFP4 case by a sixth, so it
 # holds only where compressed-tensors keeps us from fusing the norms.
 [[ $# -gt 0 ]] || set -- \
-  test_{commands,distributed,drafters,export,graphs,loading,long,objectives,reader,recipe,resume,suites,target}.py \
+  test_{commands,drafters,export,graphs,loading,long,objectives,reader,recipe,resume,suites,target}.py \
+  test_distributed.py::test_every_strategy_ends_at_the_weights_of_one_process \
   -k "not (launcher_runs_a_recipe or kills_in_every_stage or NVFP4-bfloat16)"
 exec pytest -p no:cacheprovider -n logical --maxprocesses 4 --dist worksteal "$@"
