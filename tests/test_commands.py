@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import distill
 from distill.cli import main
 from distill.output import locked
+from distill.pipeline import opened
 from distill.recipe import load_recipe
 from distill.target.model import LanguageModel
 
@@ -181,3 +182,19 @@ def test_no_evaluation_prompt_is_trained_on_and_a_new_shape_is_measured_anew(rec
     assert "chain" in distill.run(recipe, keys)["shape"]
     assert sum(json.loads(line)["prompts"] for line in (RUN / "corpus/shards.jsonl").read_text().splitlines()) == 40
     assert "tree of 8" in distill.run(recipe, [*keys, "decoding.tree_nodes=8"])["shape"]
+
+
+@pytest.mark.parametrize(
+    ("template", "replies", "start"),
+    [(tiny.TEMPLATE, "regenerate", "<s>u:Why 7?</s><s>a:"), (None, "regenerate", "Why"), (None, "given", "W")],
+)
+def test_a_text_file_holds_questions_for_a_chat_model_and_text_for_a_base_model(recipe, template, replies, start):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained("model")
+    tiny.model().save_pretrained("model")
+    Path("lines.txt").write_text("".join(f"Why {n}?\n" for n in range(10)))
+    with opened(load_recipe(recipe, ["target.model=model", "data.source=lines.txt", f"data.replies={replies}"])) as run:
+        examples = run.generate()[0]
+        starts = {tokenizer.decode(x.tokens[: x.trained.int().argmax()]) for x in map(examples.__getitem__, range(10))}
+    assert start in starts

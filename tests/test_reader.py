@@ -86,7 +86,7 @@ def test_json_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch):
     for chunk in range(1, 30):
         monkeypatch.setattr(rows, "CHUNK", chunk)
         (tmp_path / "a.json").write_text(json.dumps(given, indent=1))
-        found = list(rows.file_rows(tmp_path / "a.json", (), "text"))
+        found = list(rows.file_rows(tmp_path / "a.json", ()))
         assert [row for _, row in found] == given and found[-1][0].endswith(f"line {2 + 8 * 11}")
 
 
@@ -129,12 +129,12 @@ def test_columns_are_mapped(tmp_path):
         read(tmp_path / "a.csv", columns={"promt": ["a"]})
 
 
-def test_the_lines_of_a_text_file_are_prompts_to_measure_on_and_plain_text_to_train_on(tmp_path, capsys):
+@pytest.mark.parametrize("notes", [None, Counter()], ids=["evaluation", "training"])
+def test_the_lines_of_a_text_file_are_prompts_unless_they_are_mapped_to_text(tmp_path, notes):
     path, asked = tmp_path / "a.txt", {"role": "user", "content": "Why?"}
-    assert read(path, "Why?\n\n")[0][0] == read(path, columns={"prompt": ["text"]}, notes=Counter())[0][0] == asked
-    assert not capsys.readouterr().err
-    assert read(path, notes=Counter())[0][0] == {"role": "raw", "content": "Why?"}
-    assert "{prompt: text}" in capsys.readouterr().err
+    assert read(path, "Why?\n\n", notes=notes)[0][0] == asked
+    assert read(path, columns={"prompt": ["text"]}, notes=notes)[0][0] == asked
+    assert read(path, columns={"text": ["text"]}, notes=notes)[0][0] == {"role": "raw", "content": "Why?"}
 
 
 def test_a_table_inside_a_cell_is_not_the_header_and_a_count_of_turns_is_no_prompt(tmp_path):

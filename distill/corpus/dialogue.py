@@ -28,7 +28,8 @@ class Dialogue:
 
     def __post_init__(self) -> None:
         first = self.source.messages[0]
-        self._turns = self._raw(first) if first["role"] == RAW else self._chat()
+        plain = first["role"] == RAW or (self.source.is_line and not self.chat.tokenizer.chat_template)
+        self._turns = self._raw(first) if plain else self._chat()
         self._advance(None)
         while self.asking and self.stop_tokens is None:
             room = self.max_length - len(self.asking)

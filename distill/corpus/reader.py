@@ -12,7 +12,7 @@ from typing import Any
 
 from distill.console import say
 from distill.corpus.messages import Message, Unusable, pair_calls, to_list, to_messages, to_object, to_text, to_tools
-from distill.corpus.rows import BadRow, parse_json
+from distill.corpus.rows import BadRow, Line, parse_json
 from distill.corpus.sources import source_rows
 from distill.errors import DistillError, nearest
 
@@ -46,6 +46,7 @@ class Prompt:
     later_turns: tuple[str, ...] = ()
     ending: list[Message] = field(default_factory=list)  # the given reply that follows `messages`
     tools: list[dict[str, Any]] = field(default_factory=list)
+    is_line: bool = False  # of a text file: a base model trains on it as plain text
 
     @property
     def conversation(self) -> list[Message]:
@@ -107,6 +108,8 @@ def stream(
                     f"needs 'messages', 'prompt' or another known column; it has {list(row)!r:.200}. "
                     f"Map yours with `{section}.columns` or --columns, as in {{prompt: body}}."
                 )
+            if isinstance(row, Line) and shape == "text" and shape not in layout.own:
+                shape = "line"
             prompt = _writable(_prompt(shape, values, place))
         except Unusable as reason:
             failure = failure or f"{place} has {reason}."
@@ -118,7 +121,7 @@ def stream(
             raise DistillError(f"{place} {error}") from None
         if layout.mapped and not layout.mapped & present and notes is not None:
             notes["rows read without `data.columns`: they have none of them"] += 1
-        if shape == "text" and shape not in shapes:
+        if shape == "text" and shape not in {*shapes, *layout.own}:
             say(f"{source} is read as plain text. If it holds prompts, set `{section}.columns` to {{prompt: text}}.")
         shapes.add(shape)
         yield prompt
@@ -133,6 +136,8 @@ def summary(notes: Counter[str]) -> str:
 
 def _prompt(shape: str, values: Values, place: str) -> Prompt:
     category = str(values.get("category") or "all")
+    if shape == "line":
+        return Prompt([{"role": "user", "content": values["text"]}], place, is_line=True)
     if shape == "tokens":
         return Prompt([_tokens(values)], place, category)
     if shape == "text":

@@ -31,12 +31,16 @@ class BadRow(DistillError):
     """What is wrong with a row, in words that follow its place."""
 
 
+class Line(dict[str, str]):
+    """The row that a line of a text file is. Whether its `text` is a prompt depends on the target."""
+
+
 def format_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
 
 
-def file_rows(path: Path, columns: Collection[str], line_is: str) -> Rows:
-    """A table's header is known by its `columns`. Each line of a text file is a row with the one column `line_is`."""
+def file_rows(path: Path, columns: Collection[str]) -> Rows:
+    """A table's header is known by its `columns`."""
     kind = format_of(path)
     if kind in (".zip", ".tar", ".tgz", ".xlsx", ".xls", ".ods"):
         raise DistillError(f"{path} is an archive or a workbook. Unpack it, or save it as CSV UTF-8.")
@@ -56,7 +60,7 @@ def file_rows(path: Path, columns: Collection[str], line_is: str) -> Rows:
         elif kind == ".txt" and not ("\t" in first and _known(first.split("\t"), columns)):
             for number, line in enumerate(chain(head, lines), 1):
                 if line.strip():
-                    yield f"{path}, line {number}", {line_is: line.rstrip()}
+                    yield f"{path}, line {number}", Line(text=line.rstrip())
         elif head:
             yield from _table(head, lines, path, columns)
 

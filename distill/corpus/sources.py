@@ -30,7 +30,7 @@ def source_rows(source: str | Path, columns: Collection[str], training: bool = T
         raise DistillError(f"There is no prompt file {'in ' * path.is_dir()}'{source}'.")
     for file in files:
         try:
-            yield from file_rows(file, columns, "text" if training else "prompt")
+            yield from file_rows(file, columns)
         except DistillError:
             raise
         except Exception as error:  # each decompressor has its own
