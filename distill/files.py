@@ -89,10 +89,11 @@ def differences(old: dict[str, Any], new: dict[str, Any]) -> str:
 class Memo:
     """A measurement that one installation keeps between runs, in the Hugging Face cache. Losing it costs only time."""
 
-    def __init__(self, kind: str, *key: Any) -> None:
+    def __init__(self, kind: str, *key: Any, shared: bool = False) -> None:
+        """A `shared` one holds for every installation and release."""
         from huggingface_hub.constants import HF_ASSETS_CACHE
 
-        name = digest(sys.prefix, version("draft-distill"), *key)
+        name = digest(*key) if shared else digest(sys.prefix, version("draft-distill"), *key)
         self.path = Path(HF_ASSETS_CACHE, "draft-distill", f"{kind}-{name:x}.json")
 
     def get(self) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import shlex
+import shutil
 from contextlib import suppress
 from itertools import count
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from transformers import AutoConfig, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 from typer.testing import CliRunner
 
+import distill
 from distill.cli import app
 from distill.drafters.layers import Shape, rotate
 from distill.drafters.session import Level
@@ -411,13 +413,37 @@ def test_an_export_holds_nothing_private_and_still_finds_its_target(tmp_path, fa
     target = load_target(TargetSettings(model=str(folder), dtype="float32", system="Say hush."))
     drafter = tiny.drafter(family, target) if family == "dflash" else None
     name = saved(drafter or Stored("mtp" if family == "mtp" else str(folder)).load(target), tmp_path, target)
-    assert "hush" not in (tmp_path / "drafter/README.md").read_text()
+    assert not [path for path in (tmp_path / "drafter").iterdir() if b"hush" in path.read_bytes()]
     for engine in layout(family).methods:
         command = formats_export.export(name, engine, tmp_path / engine)
         assert not [path for path in (tmp_path / engine).iterdir() if b"hush" in path.read_bytes()]
         assert engine != "vllm" or family == "mtp" or str(folder) in command
     assert (tmp_path / "vllm/LICENSE").exists() == (family == "mtp")
     assert formats_export.target_of(Stored(str(tmp_path / "vllm"))).name == str(folder)
+
+
+def test_a_drafter_remembers_what_its_folder_leaves_out(tmp_path, target_folder, monkeypatch, capsys):
+    def remembered(folder):
+        settings = distill.load(tmp_path / folder).target.settings
+        return settings.model, settings.system
+
+    for system in ("Say hush.", "Say more."):
+        target = load_target(TargetSettings(model=str(target_folder), dtype="float32", system=system))
+        saved(tiny.drafter("dflash", target), tmp_path / system, target)
+    (tmp_path / "Say hush.").rename(tmp_path / "run")
+    shutil.copytree(tmp_path / "run/drafter", tmp_path / "Say more./drafter", dirs_exist_ok=True)
+    monkeypatch.setattr("sys.prefix", "/another/installation")
+    assert remembered("Say more./drafter") == (str(target_folder), None)  # not another drafter's
+    assert "trained under a system prompt" in capsys.readouterr().err
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "another machine"))
+    assert remembered("run/drafter") == (str(target_folder), "Say hush.")
+    config = json.loads((path := tmp_path / "Say more./drafter/config.json").read_text())
+    del config["distill"]["withheld"]  # as 0.1.0 wrote it
+    config["distill"]["target"] |= {"model": str(target_folder), "system": "Say less."}
+    path.write_text(json.dumps(config))
+    assert remembered("Say more./drafter") == (str(target_folder), "Say less.")
+    assert "system prompt" not in capsys.readouterr().err
 
 
 def test_on_another_machine_an_export_asks_for_its_target(tmp_path, target_folder, monkeypatch):

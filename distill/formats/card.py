@@ -9,7 +9,7 @@ from distill.target.pretrained import ELIDED, public_name
 
 TAGS = {"llama.cpp": "gguf"}
 CHANGES = {"adapter": "the adapter `{}`", "quantize": "weights rounded to {}"}
-UNEXPORTED = """This is a run's own copy, which knows its target's folder and system prompt. To publish it, export it:
+UNEXPORTED = """This is a run's own copy, in float32. To measure it, and to export it for an engine:
 
     distill eval --drafter .
     distill export . --to vllm --out ../for-vllm

@@ -2,6 +2,7 @@
 
 import json
 import re
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -31,10 +32,16 @@ FORMAT = 1
 
 
 def save_drafter(drafter: Drafter, target: Target, sampler: Sampler, decoding: DecodingSettings, folder: Path) -> None:
-    notes = notes_on(drafter, target, sampler, decoding)
+    """The folder can be published. What it withholds about the target goes into a file beside it."""
+    whole = notes_on(drafter, target, sampler, decoding)
+    notes, key = publishable(whole), uuid.uuid4().hex
+    if notes != whole:
+        notes["withheld"] = {"key": key, "system": "system" in whole["target"]}
     with scratch_for(folder) as scratch:
         write_drafter(drafter, target, notes, scratch / "staged")
         install(scratch / "staged", folder, notes, model_card(notes))
+    if notes != whole:
+        write_json(_private_file(folder), {key: whole["target"]})
 
 
 def write_drafter(drafter: Drafter, target: Target, notes: Config, folder: Path) -> Pairing:
@@ -67,12 +74,25 @@ def publishable(notes: Config) -> Config:
 
 
 def _folders(notes: Config) -> Memo:
-    return Memo("folders", notes["target"], notes["target_traits"])
+    return Memo("folders", notes["target"], notes["target_traits"], shared=True)
+
+
+def _private_file(folder: Path) -> Path:
+    return Path(f"{folder.resolve()}.private.json")
+
+
+def _whole_target(notes: Config, folder: Path) -> Config:
+    """With as much of what was withheld as can be found."""
+    file, key = _private_file(folder), notes.get("withheld", {}).get("key")
+    private = read_json(file).get(key) if key and file.is_file() else None
+    return notes["target"] | (private or _folders(notes).get() or {})
 
 
 def target_settings(drafter: str, stored: "Stored | None", given: Config) -> Config:
     """What the user has `given` about the target, over what the drafter remembers."""
     known = (stored.target if stored else None) or {}
+    if stored and stored.notes.get("withheld", {}).get("system") and "system" not in known | given:
+        say("The drafter was trained under a system prompt, which stayed in its run's drafter.private.json.")
     if not given.get("model"):
         if not known:
             raise DistillError(f"Name the target (--target): the drafter '{drafter}' does not remember one.")
@@ -131,7 +151,7 @@ class Stored:
             for key in ("target", "target_traits", "sampling", "decoding"):
                 if not isinstance(notes.get(key), dict):
                     raise KeyError(f"distill.{key}")
-            self.target = notes["target"] | (_folders(notes).get() or {})
+            self.target = _whole_target(notes, path.parent)
             self.target.pop("trust_remote_code", None)  # whoever wrote this file must not decide that code may run
             self.notes = notes | {"target": self.target}
             TargetSettings.model_validate(self.target)
