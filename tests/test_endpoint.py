@@ -6,11 +6,15 @@ from collections import Counter
 import httpx
 import pytest
 import tiny
+from typer.testing import CliRunner
 
+from distill.cli import app
 from distill.corpus.reader import Prompt
 from distill.errors import DistillError
 from distill.evaluation.endpoint import Endpoint
+from distill.formats.checkpoint import save_drafter
 from distill.sampling import Sampler
+from distill.settings import DecodingSettings
 
 ROUNDS = [0, 3, 1, 0, 2]  # tokens accepted in the rounds of every reply
 REPLY = "so it goes on"[: 1 + len(ROUNDS) + sum(ROUNDS)]
@@ -89,6 +93,25 @@ def test_the_figures_are_the_servers_counts_of_our_requests(stand_in, engine):
     assert (sampling["temperature"], sampling["top_p"]) == (0.7, 0.9)
     assert sampling["top_k"] == -1 and URL not in json.dumps(figures)
     assert "3.0 tokens a round and we 5" in measured(depth=5)["notes"][0]
+
+
+@pytest.mark.parametrize(
+    ("engine", "family", "options", "expected"),
+    [
+        ("sglang", "eagle3", "", {"drafts": "argmax"}),
+        ("sglang", "dspark", "", {"drafts": "sampled", "verification": "token"}),
+        ("vllm", "eagle3", "", {"drafts": "sampled", "verification": "block"}),  # as the export's command asks
+        ("sglang", "eagle3", "--drafts sampled", {"drafts": "sampled"}),
+    ],
+)
+def test_we_draft_as_the_server_does(stand_in, recipe, target_folder, engine, family, options, expected):
+    stand_in(engine)
+    target, decoding = tiny.target(), DecodingSettings(drafts="sampled", confidence=0.5)
+    save_drafter(tiny.drafter(family, target), target, Sampler(0.7), decoding, recipe.parent / "drafter")
+    words = f"eval --drafter drafter --target {target_folder} --prompts eval.jsonl --max-new-tokens 12 --batch-size 1"
+    CliRunner().invoke(app, f"{words} --out out --endpoint {URL} {options}", catch_exceptions=False)
+    report = json.loads((recipe.parent / "out/report.json").read_text())
+    assert report["endpoint"]["rounds"] and report == report | expected | {"confidence": 0}
 
 
 def test_other_peoples_requests_and_another_model_are_noticed(stand_in):

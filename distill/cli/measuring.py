@@ -27,6 +27,7 @@ LOADING: dict[str, dict[str, tuple[Any, str]]] = {  # keywords of `distill.load`
     "Target": {
         "target": (str, "A folder or hub name. Default: the one the drafter remembers."),
         "adapter": (str, "Its LoRA adapter. Default: the one the drafter remembers."),
+        "system": (str, "A system prompt. Default: the one the drafter remembers."),
         "dtype": (str, "float32, bfloat16 or auto (the default): bfloat16 where the hardware has it."),
         "quantize": (str, "Round its weights as it loads: int8, fp8, int4 or nf4."),
         "trust_remote_code": (bool, "Run the Python code that comes with the target."),
@@ -94,10 +95,14 @@ def evaluate(
         check_out(out := out.expanduser())
     suite = load_suite(validate(EvalSettings, settings))  # a bad file or server is refused before the models load
     from distill import ranks
+    from distill.api import FREE_DRAFTERS
     from distill.evaluation.endpoint import Endpoint
+    from distill.formats.checkpoint import Stored
     from distill.training.launch import launched
 
     server = Endpoint(endpoint) if endpoint else None
+    if server and drafter not in FREE_DRAFTERS:
+        loading = server.drafting(Stored(drafter).family) | loading
     with launched():
         speculator = distill.load(drafter, **loading)
         report = speculator.evaluate(seed=seed, **settings)

@@ -45,6 +45,14 @@ class Endpoint:
         except Unavailable as error:
             raise DistillError(f"{error} A llama-server shows its counters only with --metrics.") from None
 
+    def drafting(self, family: str) -> dict[str, Any]:
+        """The settings under which our decoder drafts as the server does."""
+        chain = {"tree_nodes": 0, "confidence": 0.0}
+        if self.engine == "vllm":  # it does not tell; an export's command asks for the drafter's own rule
+            return chain
+        sampled = self.engine == "sglang" and family == "dspark"
+        return chain | ({"drafts": "sampled", "verification": "token"} if sampled else {"drafts": "argmax"})
+
     def measure(
         self, target: Target, prompts: Sequence[Prompt], sampler: Sampler, limit: int, seed: int, depth: int
     ) -> dict[str, Any]:
