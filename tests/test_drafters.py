@@ -97,7 +97,7 @@ def test_only_a_causal_block_drafts_the_same_when_it_is_shortened(family, causal
 
 
 @pytest.mark.parametrize("family", ["eagle3", "dspark"])
-def test_recomputed_attention_gives_the_same_gradients(family, monkeypatch):
+def test_recomputing_a_long_context_gives_the_same_gradients(family, monkeypatch):
     drafter, batch, anchors = setup(family, {})
 
     def gradient():
@@ -107,6 +107,7 @@ def test_recomputed_attention_gives_the_same_gradients(family, monkeypatch):
     monkeypatch.setattr(attention, "attend_by_products", attention.attend)  # one kernel, so that both round alike
     kept = gradient()
     monkeypatch.setattr(attention, "LONG", 1)
+    monkeypatch.setattr("distill.drafters.block.LONG", 10)
     torch.testing.assert_close(gradient(), kept)
 
 

@@ -13,8 +13,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
 
-from distill.drafters.attention import KeysValues, attend, attend_from_anchors, within
+from distill.drafters.attention import LONG, KeysValues, attend, attend_from_anchors, within
 from distill.drafters.base import Rows, Sample, ahead
 from distill.drafters.copying import start_block, start_markov
 from distill.drafters.layers import Layer, Norm, Shape, TappedDrafter
@@ -130,13 +131,22 @@ class DFlash(TappedDrafter):
         return rows
 
     def rows(self, tokens: Tensor, taps: Tensor, anchors: Tensor, depth: int) -> Rows:
-        context = self.context(taps, torch.arange(tokens.shape[1], device=tokens.device))
+        context = self._training_context(taps, torch.arange(tokens.shape[1], device=tokens.device))
 
         def look(layer: int, q: Tensor, own: KeysValues, causal: bool, earliest: Tensor | None) -> Tensor:
             return attend_from_anchors(q, context[layer], own, anchors, causal, earliest)
 
         z = self.fill(tokens[anchors], anchors.nonzero()[:, 1], depth, look)
         return self.heads(z, ahead(tokens, anchors, range(depth)))
+
+    def _training_context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
+        """A long one keeps only its keys and values, and computes what led to them again, a part at a time."""
+        if len(positions) < LONG:
+            return self.context(taps, positions)
+        inputs = zip(taps.split(LONG // 2, 1), positions.split(LONG // 2), strict=True)
+        parts = [checkpoint(self.context, *part, use_reentrant=False) for part in inputs]
+        layers = (zip(*layer, strict=True) for layer in zip(*parts, strict=True))
+        return [(torch.cat(keys, 1), torch.cat(values, 1)) for keys, values in layers]
 
     def session(self, rows: int, slots: int) -> Session:
         return BlockSession(self, rows, slots)

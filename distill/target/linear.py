@@ -17,9 +17,9 @@ from distill.target.quantization import is_plain
 FEW_NUMBERS = 16_384  # up to which calling a kernel costs more than running it
 SIBLINGS = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")  # as transformers names them
 
-# oneDNN keeps a kernel for each shape that it meets. Batches differ in shape, and 1,024 kernels take gigabytes.
+# oneDNN keeps a kernel for each shape that it meets, and its 1,024 take up to a gigabyte. Tuning takes turns with 120.
 for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(variable, "128")
+    os.environ.setdefault(variable, "256")
 
 
 class FrozenLinear(nn.Module):
