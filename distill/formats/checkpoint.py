@@ -78,7 +78,7 @@ def _folders(notes: Config) -> Memo:
 
 
 def _private_file(folder: Path) -> Path:
-    return Path(f"{folder.resolve()}.private.json")
+    return Path(f"{folder.resolve()}-private.json")
 
 
 def _whole_target(notes: Config, folder: Path) -> Config:
@@ -92,7 +92,7 @@ def target_settings(drafter: str, stored: "Stored | None", given: Config) -> Con
     """What the user has `given` about the target, over what the drafter remembers."""
     known = (stored.target if stored else None) or {}
     if stored and stored.notes.get("withheld", {}).get("system") and "system" not in known | given:
-        say("The drafter was trained under a system prompt, which stayed in its run's drafter.private.json.")
+        say("The drafter was trained under a system prompt, which stayed in its run's drafter-private.json.")
     if not given.get("model"):
         if not known:
             raise DistillError(f"Name the target (--target): the drafter '{drafter}' does not remember one.")
