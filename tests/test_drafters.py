@@ -107,7 +107,7 @@ def test_recomputing_a_long_context_gives_the_same_gradients(family, monkeypatch
     monkeypatch.setattr(attention, "attend_by_products", attention.attend)  # one kernel, so that both round alike
     kept = gradient()
     monkeypatch.setattr(attention, "LONG", 1)
-    monkeypatch.setattr("distill.drafters.block.LONG", 10)
+    monkeypatch.setattr("distill.drafters.block.PART", 7)
     torch.testing.assert_close(gradient(), kept)
 
 

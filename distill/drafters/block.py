@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
-from distill.drafters.attention import LONG, KeysValues, attend, attend_from_anchors, within
+from distill.drafters.attention import KeysValues, attend, attend_from_anchors, within
 from distill.drafters.base import Rows, Sample, ahead
 from distill.drafters.copying import start_block, start_markov
 from distill.drafters.layers import Layer, Norm, Shape, TappedDrafter
@@ -26,6 +26,7 @@ from distill.target.loading import Target
 from distill.target.model import LanguageModel
 
 ROWS_PER_TOKEN = 1.5  # anchors are sampled to give this many training rows for each token
+PART = 2048  # positions of a context whose activations are held at once
 # Attends to the context and the block, given: layer, queries, own keys, whether it is causal, earliest position seen.
 Look = Callable[[int, Tensor, KeysValues, bool, Tensor | None], Tensor]
 
@@ -141,9 +142,9 @@ class DFlash(TappedDrafter):
 
     def _training_context(self, taps: Tensor, positions: Tensor) -> list[KeysValues]:
         """A long one keeps only its keys and values, and computes what led to them again, a part at a time."""
-        if len(positions) < LONG:
+        if len(positions) <= PART:
             return self.context(taps, positions)
-        inputs = zip(taps.split(LONG // 2, 1), positions.split(LONG // 2), strict=True)
+        inputs = zip(taps.split(PART, 1), positions.split(PART), strict=True)
         parts = [checkpoint(self.context, *part, use_reentrant=False) for part in inputs]
         layers = (zip(*layer, strict=True) for layer in zip(*parts, strict=True))
         return [(torch.cat(keys, 1), torch.cat(values, 1)) for keys, values in layers]
