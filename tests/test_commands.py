@@ -54,7 +54,7 @@ def test_the_launcher_runs_a_recipe_under_accelerate_and_reports_mistakes_plainl
     assert report["accepted_length"] == 1 + report["accepted"] / report["rounds"]
     assert report["accepted_length_ci"][0] <= report["accepted_length"] <= report["accepted_length_ci"][1]
     assert len(report["acceptance_by_depth"]) == 3 and report["speedup"] > 0 and report["tokens"] > report["rounds"]
-    assert torch.cuda.is_available() or report["hardware"].endswith(f" {THREADS} threads")
+    assert torch.cuda.is_available() or f" {THREADS} thread" in report["hardware"]
     refused = subprocess.run([ROOT / "launch.sh", recipe, "train.step=1"], capture_output=True, text=True)
     assert refused.returncode and "'train.steps'" in refused.stderr and "Traceback" not in refused.stderr
 

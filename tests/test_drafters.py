@@ -107,8 +107,9 @@ def test_recomputing_a_long_context_gives_the_same_gradients(family, monkeypatch
     monkeypatch.setattr(attention, "attend_by_products", attention.attend)  # one kernel, so that both round alike
     kept = gradient()
     monkeypatch.setattr(attention, "LONG", 1)
-    monkeypatch.setattr("distill.drafters.block.PART", 7)
     torch.testing.assert_close(gradient(), kept)
+    monkeypatch.setattr("distill.drafters.block.PART", 7)  # which sums in another order
+    assert (gradient() - kept).norm() < 1e-6 * kept.norm()
 
 
 def test_attention_by_products_equals_that_of_torch():

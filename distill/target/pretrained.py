@@ -76,6 +76,9 @@ def load_model(of: TargetSettings | str, dtype: torch.dtype, device: torch.devic
     config = load_config(settings)
     options = _placement(settings, config, dtype, device) if device else {}
     require_loader(config, settings)
+    if settings.adapter:
+        with needs("lora", "A target with an adapter"):
+            import peft  # noqa: F401
     if settings.quantize:
         options["quantization_config"] = quantization_config(settings.quantize, dtype)
     with loading(settings.model) as source:
@@ -162,8 +165,8 @@ def _let_go_of_the_files(model: Any) -> None:
 
 def _adapted(model: Any, adapter: str) -> Any:
     """Merged, unless the weights are quantised: rounding them again would lose most of the adapter."""
-    with needs("lora", "A target with an adapter"):
-        from peft import PeftModel
+    from peft import PeftModel
+
     if not find_file(adapter, "adapter_config.json"):
         raise DistillError(f"'{adapter}' holds no adapter_config.json.")
     plain = all(map(is_plain, model.parameters())) and not any(
