@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
 
-from distill.files import bundled, digest, read_json, write_text
+from distill.files import bundled, read_json, write_text
 from distill.pipeline import Run, opened
 from distill.recipe import load_recipe
 from distill.training.memory import kept_pages
@@ -32,7 +32,7 @@ class Case:
     tokens: int  # of a reply, at most
 
 
-BATCH = 32  # of transformers, whose prompts are sorted by length
+BATCHES = 32, 128  # of transformers, whose prompts are sorted by length; the faster counts
 CASES = {
     "small": Case(common.TARGET, 16, 64),
     "large": Case(common.TARGET, 128, 128),
@@ -46,7 +46,7 @@ def size(folder: Path) -> int:
 
 @kept_pages()
 @torch.inference_mode()
-def theirs(run: Run, prompts: list[list[int]], limit: int, folder: Path) -> dict:
+def theirs(run: Run, prompts: list[list[int]], limit: int, batch: int, folder: Path) -> dict:
     target, stops = run.target, run.target.stop_tokens
     model = AutoModelForCausalLM.from_pretrained(target.name, dtype=target.dtype)
     sampling = {"do_sample": True, "temperature": run.sampler.temperature, "top_k": 0, "pad_token_id": min(stops)}
@@ -60,7 +60,7 @@ def theirs(run: Run, prompts: list[list[int]], limit: int, folder: Path) -> dict
     generate(prompts[:2], 2)
     torch.manual_seed(0)
     began = time.process_time()
-    replies = [reply for at in range(0, len(prompts), BATCH) for reply in generate(prompts[at : at + BATCH], limit)]
+    replies = [reply for at in range(0, len(prompts), batch) for reply in generate(prompts[at : at + batch], limit)]
     generating, tensors = time.process_time() - began, {}
     texts = sorted((torch.tensor(prompt + reply) for prompt, reply in zip(prompts, replies, strict=True)), key=len)
     for at in range(0, len(texts), 8):  # like lengths together, and without the head
@@ -72,6 +72,7 @@ def theirs(run: Run, prompts: list[list[int]], limit: int, folder: Path) -> dict
     save_file(tensors, folder / "states.safetensors")
     seconds = time.process_time() - began
     return {
+        "batch": batch,
         "tokens_per_second": sum(map(len, replies)) / seconds,
         "share_generating": generating / seconds,
         "bytes_per_token": size(folder) / sum(map(len, texts)),
@@ -92,8 +93,9 @@ def speed(case: Case, work: Path) -> dict:
     ours = {"tokens_per_second": sum(int(x.trained.sum()) for x in examples) / seconds}
     ours["bytes_per_token"] = sum(map(size, (work / "ours/corpus").glob("states*"))) / sum(map(len, examples))
     prompts = sorted((x.prompt for x in examples), key=lambda prompt: (len(prompt), prompt))
-    path = work / f"transformers-{digest(prompts, case.tokens, BATCH):x}.json"
-    peer = common.kept(path, lambda: theirs(run, prompts, case.tokens, work / "transformers"))
+    batches = {min(batch, len(prompts)) for batch in BATCHES}
+    tried = [theirs(run, prompts, case.tokens, batch, work / "transformers") for batch in batches]
+    peer = max(tried, key=lambda found: found["tokens_per_second"])
     return asdict(case) | {"prompt_tokens": sum(map(len, prompts)), "ours": ours, "transformers": peer}
 
 
