@@ -62,7 +62,7 @@ class Tracker:
         config = {key: recipe[key] for key in ("seed", *SECTIONS)}
         config["target"], init = public_name(recipe["target"]["model"]), recipe["drafter"]["init"]
         config["drafter"] = recipe["drafter"] | {"init": init and public_name(init)}
-        run = {"entity": team or None, "id": run_id, "resume": "allow", "name": folder.name, "dir": folder}
+        run = {"entity": team or None, "id": run_id, "resume": "allow", "name": folder.name, "dir": folder.resolve()}
         tracker = WandBTracker(project, config=config, settings=wandb.Settings(**PRIVATE), **run)
         try:
             tracker.start()
