@@ -53,6 +53,7 @@ NOT_RUN = {  # how a command begins, and why it is only parsed
     "python eval/standalone.py": BENCHMARK,
     "python eval/peers/corpus.py": BENCHMARK,
     "python eval/peers/race.py": BENCHMARK,
+    "python eval/peers/states.py": BENCHMARK,
     "python eval/peers/steps.py": BENCHMARK,
 }
 QUICK = ["README.md", "docs/architecture.md", "docs/python.md"]  # following the other pages is slow
