@@ -300,7 +300,13 @@ def test_a_snippet_that_is_unknown_or_wrong_fails(folder, monkeypatch, tmp_path)
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])  # which names what is gone
 def test_the_commands_keys_flags_and_paths_in_the_text_exist(page):
     flags = {flag for one in COMMANDS.values() for option in one.params for flag in option.opts + option.secondary_opts}
-    flags |= {"--num_processes", "--num_cpu_threads_per_process", "--cpu", "--rehearse"}  # accelerate's; gpu.py's
+    flags |= {
+        "--num_processes",
+        "--num_cpu_threads_per_process",
+        "--cpu",
+        "--rehearse",
+        "--peers",
+    }  # accelerate's; gpu.py's
     sections = "|".join({key.partition(".")[0] for key in fields(Recipe) if "." in key})
     for text in (token.content for token in inline(page, "code_inline")):
         if re.match(r"distill |\./launch\.sh |python ", text):
